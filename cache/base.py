@@ -1,0 +1,241 @@
+"""What the scheduler knows of a cache."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+import numpy as np
+
+from radixserve.cache.pool import SlotPool, Slots
+from radixserve.cache.tree import Node
+
+# This pool has one state for each request. All others have one slot for each token.
+STATE_POOL = "recurrent"
+
+
+@dataclass(frozen=True, slots=True)
+class RadixKey:
+    """Token ids, and a namespace that shares nothing with any other."""
+
+    token_ids: Sequence[int] | Slots
+    namespace: str | None = None
+
+    def __bytes__(self) -> bytes:
+        return np.asarray(self.token_ids, np.int32).tobytes()
+
+
+class Lease:
+    """What one request holds in a cache. Only the cache makes and changes leases."""
+
+    def __init__(self, pools: Sequence[str]) -> None:
+        self.length = 0  # tokens that have slots
+        self._pools = pools
+        self._table = np.empty((len(pools), 0), np.int32)
+        self._state = np.empty(0, np.int32)
+        self._node: Node | None = None  # the locked prefix; slots after it are the lease's own
+        self._orders = 0
+
+    @property
+    def ready(self) -> bool:
+        """False while an order has yet to fill its slots."""
+        return not self._orders
+
+    def slots(self, pool: str = "full") -> Slots:
+        """Each token's slot, or the request's state. Valid until the cache's next change."""
+        return self._state if pool == STATE_POOL else self._table[self._pools.index(pool), : self.length]
+
+    def _extend(self, length: int) -> Slots:
+        """Make room for `length` tokens, and return the new part of the table to be filled."""
+        start, self.length = self.length, length
+        if length > self._table.shape[1]:
+            table = np.empty((len(self._pools), length + length // 2), np.int32)
+            table[:, :start] = self._table[:, :start]
+            self._table = table
+        return self._table[:, start:length]
+
+    def _own(self) -> Slots:
+        return self._table[:, self._node.end if self._node else 0 : self.length]
+
+
+class CacheRequest(Protocol):
+    """A request, as far as a cache cares."""
+
+    lease: Lease | None
+
+
+@dataclass(frozen=True, slots=True)
+class MatchPrefixParams:
+    """With `req`, the match is locked and becomes the start of a new `req.lease`.
+
+    With `cow_mamba`, a matched recurrent state is copied into a state of `req`'s own. Caches that
+    hold no states ignore it.
+    """
+
+    key: RadixKey
+    req: CacheRequest | None = None
+    cow_mamba: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class MatchResult:
+    """The tokens that need not be computed, and their slots in the full pool."""
+
+    length: int
+    slots: Slots
+
+
+@dataclass(frozen=True, slots=True)
+class Order:
+    """Bytes for the engine to move."""
+
+    id: int
+    action: Literal["copy"]
+    pool: str
+    source: Slots
+    target: Slots
+
+
+class BasePrefixCache(ABC):
+    """Owns the numbering of every slot. A request goes: match_prefix, then allocate and publish, then release.
+
+    `capacity` is a number of slots, or the size of each pool by name: "full", "window", "recurrent".
+    """
+
+    def __init__(self, capacity: int | Mapping[str, int]) -> None:
+        sizes = capacity if isinstance(capacity, Mapping) else {"full": capacity}
+        self._pools = {name: SlotPool(size) for name, size in sizes.items()}
+        self._token_pools = {name: pool for name, pool in self._pools.items() if name != STATE_POOL}
+        self._leases: set[Lease] = set()
+        self._new_orders: list[Order] = []
+        self._open_orders: dict[int, Lease] = {}
+        self._order_count = 0
+        self._leaving: set[Lease] = set()  # released, but kept until their orders are done
+
+    @abstractmethod
+    def match_prefix(self, params: MatchPrefixParams) -> MatchResult:
+        """Find the longest prefix of the key at which a request can resume, and mark it as used."""
+
+    @abstractmethod
+    def probe(self, key: RadixKey) -> int:
+        """The length that match_prefix would find. Splits, refreshes and allocates nothing."""
+
+    @abstractmethod
+    def publish(self, req: CacheRequest, key: RadixKey) -> None:
+        """Offer other requests `key`, the tokens computed so far into `req`'s first slots.
+
+        Where the cache holds them already, the lease switches to those slots and frees its own.
+        """
+
+    @abstractmethod
+    def evict(self, count: int) -> int:
+        """Free the slots of `count` unlocked tokens, or of all there are. Returns how many."""
+
+    @abstractmethod
+    def drop(self, key: RadixKey) -> bool:
+        """Forget the key's last token and all that follows it. False, with no change, if it is in use."""
+
+    @abstractmethod
+    def available_and_evictable_str(self) -> str:
+        """Describe the pools, for logs and errors."""
+
+    @abstractmethod
+    def would_share(self, key: RadixKey, computing: RadixKey) -> bool:
+        """Whether all of `key` becomes reusable once another request has published `computing`."""
+
+    @abstractmethod
+    def _evictable(self) -> int:
+        """Tokens that evict can free."""
+
+    def room(self) -> int:
+        """Tokens that can be allocated, with eviction. 0 while there is no state for a new request."""
+        states = self._pools.get(STATE_POOL)
+        return 0 if states and not states.available else self._available() + self._evictable()
+
+    def allocate(self, req: CacheRequest, length: int) -> bool:
+        """Grow the lease to `length` tokens, evicting as needed. False, with no change, if it cannot."""
+        lease = self._lease_of(req)
+        if length <= lease.length:
+            return True
+        states = None if len(lease._state) else self._pools.get(STATE_POOL)
+        missing = length - lease.length - self._available()
+        if missing > self._evictable() or (states and not states.available):
+            return False
+        if missing > 0:
+            self.evict(missing)
+        for pool, slots in zip(self._token_pools.values(), lease._extend(length), strict=True):
+            pool.take(slots)
+        if states:
+            lease._state = np.empty(1, np.int32)
+            states.take(lease._state)
+        return True
+
+    def release(self, req: CacheRequest) -> None:
+        """End the lease. What it published stays cached, and the rest is freed."""
+        lease, req.lease = self._lease_of(req), None
+        if lease.ready:
+            self._close(lease)
+        else:
+            self._leaving.add(lease)
+
+    def flush(self) -> bool:
+        """Forget everything. False, with no change, while any request holds a lease."""
+        if self._leases:
+            return False
+        self.evict(self._evictable())
+        return True
+
+    def take_orders(self) -> list[Order]:
+        """The orders issued since the last call. Report each to finish_order when it is done."""
+        orders, self._new_orders = self._new_orders, []
+        return orders
+
+    def finish_order(self, order_id: int) -> None:
+        lease = self._open_orders.pop(order_id)
+        lease._orders -= 1
+        if lease.ready and lease in self._leaving:
+            self._leaving.remove(lease)
+            self._close(lease)
+
+    def check_integrity(self) -> None:
+        """Assert that every slot is free, cached or held by a request, exactly once."""
+        tables = [*self._cached_slots(), *(lease._own() for lease in self._leases)]
+        for row, pool in enumerate(self._token_pools.values()):
+            pool.check(table[row] for table in tables)
+        if states := self._pools.get(STATE_POOL):
+            states.check(lease._state for lease in self._leases)
+
+    def _cached_slots(self) -> list[Slots]:
+        return []
+
+    def _available(self) -> int:
+        return min(pool.available for pool in self._token_pools.values())
+
+    def _free(self, table: Slots) -> None:
+        for pool, slots in zip(self._token_pools.values(), table, strict=True):
+            pool.free(slots)
+
+    def _lease_of(self, req: CacheRequest) -> Lease:
+        if req.lease not in self._leases:
+            raise ValueError("The request holds no lease here. Pass it to match_prefix first.")
+        return req.lease
+
+    def _open(self, req: CacheRequest) -> Lease:
+        if req.lease is not None:
+            raise ValueError("The request holds a lease already. Release it before matching again.")
+        req.lease = Lease(tuple(self._token_pools))
+        self._leases.add(req.lease)
+        return req.lease
+
+    def _close(self, lease: Lease) -> None:
+        self._leases.remove(lease)
+        self._free(lease._own())
+        if len(lease._state):
+            self._pools[STATE_POOL].free(lease._state)
+
+    def _order_copy(self, lease: Lease, pool: str, source: Slots, target: Slots) -> None:
+        """Have slots copied. The lease waits, and keeps all it holds and locks, until that is done."""
+        self._order_count += 1
+        self._new_orders.append(Order(self._order_count, "copy", pool, source.copy(), target.copy()))
+        self._open_orders[self._order_count] = lease
+        lease._orders += 1

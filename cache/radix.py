@@ -1,0 +1,114 @@
+"""The cache for models whose layers all attend to every earlier token."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from radixserve.cache.base import (
+    BasePrefixCache,
+    CacheRequest,
+    Lease,
+    MatchPrefixParams,
+    MatchResult,
+    RadixKey,
+)
+from radixserve.cache.pool import Slots
+from radixserve.cache.tree import TOKEN_BYTES, Tree
+
+
+class RadixCache(BasePrefixCache):
+    """Resumes at any token, and evicts from the tail of the coldest leaf."""
+
+    def __init__(self, capacity: int | Mapping[str, int]) -> None:
+        super().__init__(capacity)
+        if list(self._pools) != ["full"]:
+            raise ValueError(f"RadixCache manages the full pool alone, not {list(self._pools)}.")
+        self._tree = Tree(len(self._token_pools))
+
+    def match_prefix(self, params: MatchPrefixParams) -> MatchResult:
+        tree, key = self._tree, params.key
+        node = tree.split(*tree.walk(tree.root, key.namespace, bytes(key)))
+        tree.touch(node)
+        slots = tree.slots(node)
+        if params.req is not None:
+            lease = self._open(params.req)
+            lease._extend(node.end)[:] = slots
+            lease._node = node
+            tree.lock(node)
+        return MatchResult(node.end, slots[0])
+
+    def probe(self, key: RadixKey) -> int:
+        return self._tree.walk(self._tree.root, key.namespace, bytes(key))[1]
+
+    def publish(self, req: CacheRequest, key: RadixKey) -> None:
+        tree, lease, tokens, length = self._tree, self._lease_of(req), bytes(key), len(key.token_ids)
+        if length > lease.length:
+            raise ValueError(f"The key has {length:,} tokens, but only {lease.length:,} have slots.")
+        held = lease._node or tree.root
+        if length <= held.end:
+            return
+        node = tree.split(*tree.walk(held, key.namespace, tokens))
+        duplicates = lease._table[:, held.end : node.end]
+        self._free(duplicates)
+        duplicates[:] = tree.slots(node, held.end)
+        if node.end < length:
+            slots = lease._table[:, node.end : length].copy()
+            node = tree.append(node, key.namespace, tokens[node.end * TOKEN_BYTES :], slots)
+        tree.lock(node)
+        tree.unlock(held)
+        lease._node = node
+
+    def evict(self, count: int) -> int:
+        left = freed = max(min(count, self._evictable()), 0)
+        while left:
+            slots = self._tree.trim(self._tree.coldest_leaf(), left)
+            self._free(slots)
+            left -= slots.shape[1]
+        return freed
+
+    def drop(self, key: RadixKey) -> bool:
+        tree = self._tree
+        top, matched = tree.walk(tree.root, key.namespace, bytes(key))
+        if matched < len(key.token_ids):
+            return True
+        doomed = list(top.subtree())
+        if any(node.locks for node in doomed):
+            return False
+        for node in reversed(doomed):
+            self._free(tree.trim(node, node.end - matched + 1))
+        return True
+
+    def would_share(self, key: RadixKey, computing: RadixKey) -> bool:
+        return key.namespace == computing.namespace and bytes(computing).startswith(bytes(key))
+
+    def available_and_evictable_str(self) -> str:
+        pool = self._pools["full"]
+        return (
+            f"full pool: {pool.available:,} available + {self._evictable():,} evictable of {pool.capacity:,}"
+        )
+
+    def check_integrity(self) -> None:
+        super().check_integrity()
+        self._tree.check([lease._node for lease in self._leases if lease._node])
+        for lease in self._leases:
+            cached = self._tree.slots(lease._node or self._tree.root)
+            assert np.array_equal(lease._table[:, : cached.shape[1]], cached), "a lease is out of date"
+
+    def __str__(self) -> str:
+        """The tree: a line a node, parents first, with the positions that it covers."""
+        lines = [self.available_and_evictable_str()]
+        for node in list(self._tree.root.subtree())[1:]:
+            ids = np.frombuffer(node.tokens, np.int32)[:8].tolist()
+            more, locked = "..." * (node.size > len(ids)), " locked" * (node.locks > 0)
+            lines.append(f"{node.end - node.size}-{node.end}: {ids}{more}{locked}")
+        return "\n".join(lines)
+
+    def _evictable(self) -> int:
+        return self._tree.size - self._tree.locked
+
+    def _cached_slots(self) -> list[Slots]:
+        return [node.slots for node in self._tree.root.subtree()]
+
+    def _close(self, lease: Lease) -> None:
+        super()._close(lease)
+        self._tree.unlock(lease._node or self._tree.root)

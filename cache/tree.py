@@ -1,0 +1,184 @@
+"""The radix tree that every kind of cache shares. Nothing in it recurses."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+from collections.abc import Hashable, Iterator
+
+import numpy as np
+
+from radixserve.cache.pool import Slots
+
+# Tokens are kept as the bytes of their int32 ids, so that an edge is compared in one C call.
+TOKEN_BYTES = 4
+
+
+def common_tokens(a: bytes, b: bytes) -> int:
+    count = min(len(a), len(b)) // TOKEN_BYTES
+    (differing,) = (np.frombuffer(a, np.int32, count) != np.frombuffer(b, np.int32, count)).nonzero()
+    return int(differing[0]) if len(differing) else count
+
+
+class Node:
+    """A run of tokens. A split leaves a node its end, so whatever is attached there stays valid."""
+
+    __slots__ = ("children", "edge", "end", "last_used", "locks", "parent", "slots", "tokens")
+
+    def __init__(self, parent: Node | None, edge: Hashable, tokens: bytes, slots: Slots) -> None:
+        self.parent = parent
+        self.edge = edge  # its key among its parent's children
+        self.children: dict[Hashable, Node] = {}
+        self.tokens = tokens
+        self.slots = slots  # [pools, tokens]
+        self.end: int = (parent.end if parent else 0) + self.size  # the length of its prefix
+        self.locks = 0  # its holders, plus its locked children
+        self.last_used = 0
+
+    @property
+    def size(self) -> int:
+        return len(self.tokens) // TOKEN_BYTES
+
+    def lineage(self) -> Iterator[Node]:
+        """This node and its ancestors, the root left out."""
+        node = self
+        while node.parent:
+            yield node
+            node = node.parent
+
+    def subtree(self) -> Iterator[Node]:
+        """This node and its descendants, parents first."""
+        stack = [self]
+        while stack:
+            yield (node := stack.pop())
+            stack.extend(node.children.values())
+
+
+class Tree:
+    """Prefixes, the locks on them, and the order in which unlocked leaves were last used."""
+
+    def __init__(self, pools: int) -> None:
+        self.root = Node(None, None, b"", np.empty((pools, 0), np.int32))
+        self.size = 0  # tokens
+        self.locked = 0  # tokens
+        self._nodes = 0
+        self._clock = itertools.count(1)
+        # Every unlocked leaf, coldest first. Entries go stale, and are skipped when they surface.
+        self._leaves: list[tuple[int, int, Node]] = []
+
+    def walk(self, node: Node, namespace: str | None, tokens: bytes) -> tuple[Node, int]:
+        """Follow `tokens` down from `node`, changing nothing. Gives the last node entered, and the match."""
+        at = node.end * TOKEN_BYTES
+        while True:
+            first = tokens[at : at + TOKEN_BYTES]
+            child = node.children.get(first if at else (namespace, first))
+            if child is None:
+                return node, node.end
+            if not tokens.startswith(child.tokens, at):
+                return child, node.end + common_tokens(child.tokens, tokens[at : at + len(child.tokens)])
+            node, at = child, at + len(child.tokens)
+
+    def split(self, node: Node, end: int) -> Node:
+        """The node that ends at `end`, which lies within `node`."""
+        if end == node.end:
+            return node
+        assert node.parent
+        count = end - node.parent.end
+        head, tail = node.tokens[: count * TOKEN_BYTES], node.tokens[count * TOKEN_BYTES :]
+        upper = Node(node.parent, node.edge, head, node.slots[:, :count].copy())
+        upper.locks, upper.last_used = min(node.locks, 1), node.last_used
+        node.parent.children[node.edge] = upper
+        node.parent, node.edge = upper, tail[:TOKEN_BYTES]
+        node.tokens, node.slots = tail, node.slots[:, count:].copy()
+        upper.children[node.edge] = node
+        self._nodes += 1
+        return upper
+
+    def append(self, parent: Node, namespace: str | None, tokens: bytes, slots: Slots) -> Node:
+        first = tokens[:TOKEN_BYTES]
+        node = Node(parent, first if parent.end else (namespace, first), tokens, slots)
+        parent.children[node.edge] = node
+        self.size += node.size
+        self._nodes += 1
+        self.touch(node)
+        return node
+
+    def slots(self, node: Node, start: int = 0) -> Slots:
+        """The slots of `node`'s prefix, from the end of an ancestor on."""
+        parts = []
+        while node.parent and node.end > start:
+            parts.append(node.slots)
+            node = node.parent
+        return np.concatenate([self.root.slots, *reversed(parts)], axis=1)
+
+    def lock(self, node: Node) -> None:
+        """Keep a prefix from eviction. This stops at the first ancestor that is locked already."""
+        for held in node.lineage():
+            held.locks += 1
+            if held.locks > 1:
+                break
+            self.locked += held.size
+
+    def unlock(self, node: Node) -> None:
+        for held in node.lineage():
+            held.locks -= 1
+            if held.locks:
+                break
+            self.locked -= held.size
+        self.touch(node)
+
+    def touch(self, node: Node) -> None:
+        """Mark a prefix as just used. Its ancestors learn of that when they become leaves."""
+        node.last_used = next(self._clock)
+        self._offer(node)
+
+    def coldest_leaf(self) -> Node:
+        """The unlocked leaf that was used least recently. One must exist."""
+        while True:
+            last_used, _, node = self._leaves[0]
+            if self._evictable(node) and node.last_used == last_used:
+                return node
+            heapq.heappop(self._leaves)
+
+    def trim(self, leaf: Node, count: int) -> Slots:
+        """Remove up to `count` tokens from the end of an unlocked leaf, and return their slots."""
+        kept = max(leaf.size - count, 0)
+        removed = leaf.slots[:, kept:]
+        self.size -= removed.shape[1]
+        leaf.end -= removed.shape[1]
+        leaf.tokens, leaf.slots = leaf.tokens[: kept * TOKEN_BYTES], leaf.slots[:, :kept].copy()
+        if not kept and (parent := leaf.parent):
+            del parent.children[leaf.edge]
+            leaf.parent = None
+            self._nodes -= 1
+            parent.last_used = max(parent.last_used, leaf.last_used)
+            self._offer(parent)
+        return removed
+
+    @staticmethod
+    def _evictable(node: Node) -> bool:
+        return node.parent is not None and not node.children and not node.locks
+
+    def _offer(self, node: Node) -> None:
+        if not self._evictable(node):
+            return
+        heapq.heappush(self._leaves, (node.last_used, next(self._clock), node))
+        if len(self._leaves) > 2 * self._nodes + 16:
+            leaves = filter(self._evictable, self.root.subtree())
+            self._leaves = sorted((leaf.last_used, next(self._clock), leaf) for leaf in leaves)
+
+    def check(self, held: list[Node]) -> None:
+        """Assert that the tree is sound, and that its locks are exactly those on `held`."""
+        nodes = list(self.root.subtree())[1:]
+        queued = {(last_used, node) for last_used, _, node in self._leaves}
+        locks = dict.fromkeys([self.root, *nodes], 0)
+        for node in held:
+            locks[node] += 1
+        for node in reversed(nodes):
+            assert node.parent and node.parent.children[node.edge] is node, "a broken link"
+            assert node.end - node.parent.end == node.size == node.slots.shape[1] > 0, "a wrong size"
+            assert node.locks == locks[node], "a wrong lock count"
+            assert not self._evictable(node) or (node.last_used, node) in queued, "a leaf is never evicted"
+            locks[node.parent] += node.locks > 0
+        assert self._nodes == len(nodes) and self.size == sum(node.size for node in nodes), "a wrong total"
+        assert self.locked == sum(node.size for node in nodes if node.locks), "a wrong locked total"

@@ -1,0 +1,1 @@
+"""Owns the device: weights, pools, the forward pass and sampling."""

@@ -1,0 +1,43 @@
+"""The memory behind the cache's slot numbers."""
+
+import torch
+
+from radixserve.engine.options import EngineOptions
+from radixserve.engine.step import Order
+from radixserve.errors import LoadError
+from radixserve.models.layers import Parts
+
+MIN_SLOTS = 256
+
+
+def pool_sizes(parts: Parts, options: EngineOptions) -> dict[str, int]:
+    """How many slots each pool gets. Call it before loading, so that a misfit is told at once."""
+    free, weights = parts.ops.free_memory(), sum(layer.size for layer in parts.loadable)
+    token = sum(parts.ops.slot_bytes(layer.heads) for layer in parts.attention)
+    fraction = options.mem_fraction_static
+    slots = int(free * fraction - weights if fraction else (free - weights) / 2) // token
+    if slots < MIN_SLOTS:
+        share = f", of which --mem-fraction-static allows {fraction:.0%}" if fraction else ""
+        raise LoadError(
+            f"The model does not fit in memory: its weights take {weights / 1e9:.1f} GB, its cache needs "
+            f"more, and {free / 1e9:.1f} GB is free{share}. Use a smaller model or dtype, or allow it more."
+        )
+    return {layer.heads.pool: min(slots, options.max_total_tokens or slots) for layer in parts.attention}
+
+
+class Pools:
+    """A pool is one numbering of slots. Each layer of its group has a store that follows it."""
+
+    def __init__(self, parts: Parts, sizes: dict[str, int]) -> None:
+        self.sizes = sizes
+        self._ops, self._layers = parts.ops, parts.attention
+        for layer in self._layers:
+            layer.store = self._ops.allocate_slots(layer.heads, sizes[layer.heads.pool])
+
+    def carry_out(self, order: Order) -> None:
+        source, target = (
+            torch.from_numpy(slots).to(self._ops.device) for slots in (order.source, order.target)
+        )
+        for layer in self._layers:
+            if layer.heads.pool == order.pool:
+                self._ops.copy_slots(layer.store, source, target)

@@ -1,0 +1,67 @@
+"""From hidden states to tokens and their log-probabilities."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from radixserve.engine.step import NO_LOGPROBS, SAMPLE, Choices, TokenScore
+from radixserve.ops.base import Logprobs, Ops
+from radixserve.ops.batch import Ints, Sampling
+
+# Rows of logits held at once: enough to hide reading the head, and under 60 MB for any vocabulary here.
+LOGIT_ROWS = 96
+
+
+class Chosen(NamedTuple):
+    """A run of output rows, still on the device."""
+
+    tokens: Tensor
+    logprobs: Logprobs | None
+    wanted: Ints
+
+    def scores(self, first_row: int) -> dict[int, TokenScore]:
+        if self.logprobs is None:
+            return {}
+        chosen, ids, values = (tensor.tolist() for tensor in self.logprobs)
+        return {
+            first_row + row: TokenScore(chosen[row], list(zip(ids[row], values[row], strict=True))[:top])
+            for row, top in enumerate(self.wanted.tolist())
+            if top != NO_LOGPROBS
+        }
+
+
+def _mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """SplitMix64's output function."""
+    x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return x ^ x >> np.uint64(31)
+
+
+def random_draws(seeds: NDArray[np.uint64], positions: Ints) -> NDArray[np.float64]:
+    """Uniform in [0, 1). A function of seed and position alone, so a request can be replayed or resumed."""
+    bits = _mix(_mix(seeds) + (positions + 1).astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15))
+    return (bits >> np.uint64(11)).astype(np.float64) / 2**53
+
+
+def choose(
+    ops: Ops, head: Callable[[Tensor], Tensor], hidden: Tensor, positions: Ints, choices: Choices
+) -> list[Chosen]:
+    c = choices
+    draws = random_draws(c.seeds, positions) if c.temperature.any() else np.zeros(len(positions))
+    runs = []
+    for first in range(0, len(positions), LOGIT_ROWS):
+        rows = slice(first, first + LOGIT_ROWS)
+        logits = head(hidden[rows])
+        sampling = Sampling(c.temperature[rows], c.top_k[rows], c.top_p[rows], c.min_p[rows], draws[rows])
+        tokens = ops.sample(logits, sampling)
+        if c.targets[rows].max() != SAMPLE:
+            targets = torch.from_numpy(c.targets[rows]).to(ops.device)
+            tokens = torch.where(targets == SAMPLE, tokens, targets)
+        top = min(int(c.top_logprobs[rows].max()), logits.shape[1])
+        logprobs = None if top == NO_LOGPROBS else ops.logprobs(logits, tokens, top)
+        runs.append(Chosen(tokens, logprobs, c.top_logprobs[rows]))
+    return runs

@@ -1,0 +1,52 @@
+"""Finds a model's files, in a folder or on the hub. Imports no torch."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+
+from radixserve.errors import LoadError
+
+METADATA = ["*.json", "*.jinja", "*.txt", "*.model", "*.py"]
+WEIGHTS = "model.safetensors"
+WEIGHTS_INDEX = "model.safetensors.index.json"
+
+
+def fetch_metadata(model: str) -> Path:
+    """The folder with a model's configs and tokenizer."""
+    folder = _fetch(model, METADATA)
+    if not (folder / "config.json").is_file():
+        raise LoadError(f"{model} has no config.json. Give a model in the Hugging Face layout.")
+    return folder
+
+
+def fetch_weights(model: str, metadata: Path) -> list[Path]:
+    """The safetensors files that the model needs, and no other format's copy of them."""
+    index = read_json(metadata / WEIGHTS_INDEX).get("weight_map")
+    names = sorted(set(index.values())) if index else [WEIGHTS]
+    folder = _fetch(model, names)
+    if missing := [name for name in names if not (folder / name).is_file()]:
+        raise LoadError(f"{model} lacks {', '.join(missing)}. Weights must be complete, and in safetensors.")
+    return [folder / name for name in names]
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    """A file's object, or an empty one if there is no such file."""
+    try:
+        content = json.loads(file.read_bytes()) if file.exists() else {}
+    except (OSError, ValueError) as error:
+        raise LoadError(f"Cannot read {file}: {error}") from error
+    if not isinstance(content, dict):
+        raise LoadError(f"{file} must hold a JSON object.")
+    return content
+
+
+def _fetch(model: str, patterns: list[str]) -> Path:
+    if (folder := Path(model).expanduser()).is_dir():
+        return folder
+    try:
+        return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    except Exception as error:  # The hub's and its HTTP client's errors have no common base.
+        reason = " ".join(str(error).split())
+        raise LoadError(f"{model} is not a folder, and the hub did not give it: {reason}") from error

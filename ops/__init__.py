@@ -1,0 +1,1 @@
+"""The few operations that models are written against, and their implementations."""

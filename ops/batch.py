@@ -1,0 +1,42 @@
+"""What a forward pass reads, as flat arrays."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int32]
+Floats = NDArray[np.float32]
+
+
+@dataclass(slots=True)
+class SlotTable:
+    """Where one group of layers keeps each sequence's tokens."""
+
+    slots: Ints  # sequence s has position p in slots[starts[s] + p], this step's tokens included
+    starts: Ints  # [sequences]
+    # [sequences] How many leading slots each has in common with the one before. Sequences that share
+    # a prefix are neighbours, so this describes every shared-prefix group, nested ones included.
+    shared: Ints
+
+
+@dataclass(slots=True)
+class Batch:
+    """The tokens of one step, sequence by sequence, and in order within each."""
+
+    token_ids: Ints  # [tokens]
+    positions: Ints  # [tokens]
+    sequences: Ints  # [tokens]
+    outputs: Ints  # the tokens whose logits are wanted, ascending
+    tables: dict[str, SlotTable]  # by pool
+
+
+@dataclass(slots=True)
+class Sampling:
+    """How to choose a token for each row of logits. Filters apply in the order of the fields."""
+
+    temperature: Floats  # 0 takes the likeliest token
+    top_k: Ints  # 0 keeps all
+    top_p: Floats
+    min_p: Floats
+    draws: NDArray[np.float64]  # in [0, 1): a point in the kept tokens' distribution, in id order

@@ -1,0 +1,169 @@
+"""The operations on the native core. A row's result never depends on the rest of the batch."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from radixserve.errors import LoadError
+from radixserve.ops import host
+from radixserve.ops.base import Forward, Heads, Logprobs, Norm, Ops, Packed
+from radixserve.ops.batch import Batch, Sampling
+from radixserve.ops.cpu import _core, memory, packing
+from radixserve.ops.cpu.tape import Recording, Tape
+
+
+def _address(x: Tensor | None, dtype: torch.dtype = torch.float32) -> int:
+    if x is None:
+        return 0
+    if x.dtype != dtype or not x.is_contiguous():
+        raise ValueError(f"The kernels need a contiguous tensor of {dtype}.")
+    return x.data_ptr()
+
+
+def _norm(norm: Norm | None) -> tuple[int, float]:
+    return (_address(norm.weight), norm.eps) if norm else (0, 0.0)
+
+
+def _matrix(packed: Packed) -> tuple[int, int, int, bool]:
+    return packed.weight.data_ptr(), packed.inputs, packed.outputs, packed.weight.dtype == torch.bfloat16
+
+
+def _padded_dim(heads: Heads) -> int:
+    if heads.dim > _core.MAX_HEAD_DIM:
+        raise LoadError(f"Heads of {heads.dim} are wider than the CPU kernels' {_core.MAX_HEAD_DIM}.")
+    return heads.dim + -heads.dim % _core.HEAD_ALIGN
+
+
+class CpuOps(Ops):
+    def __init__(self, dtype: torch.dtype, instruction_set: str, threads: int) -> None:
+        supported = _core.instruction_sets()
+        if instruction_set == "auto" and supported:
+            instruction_set = supported[-1]
+        if instruction_set not in supported:
+            choices = ", ".join([*supported, "reference"])
+            raise LoadError(f"This processor cannot run --kernels {instruction_set}. It runs: {choices}.")
+        self.name = f"{instruction_set} kernels on {threads} threads"
+        self.device, self.dtype = torch.device("cpu"), dtype
+        self._core = _core.Core(instruction_set, threads)
+        self._arena = memory.Arena()
+        self._tape = Tape(self._core)
+
+    def free_memory(self) -> int:
+        return host.free_memory()
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Packed:
+        return packing.pack(weight, bias, gated, self._core.panel_columns, self.dtype, self._arena)
+
+    def slot_bytes(self, heads: Heads) -> int:
+        return 2 * heads.keys * _padded_dim(heads) * self.dtype.itemsize
+
+    def allocate_slots(self, heads: Heads, count: int) -> Tensor:
+        pages = -(-count // _core.PAGE_SLOTS)
+        data = memory.reserve(pages * _core.PAGE_SLOTS * self.slot_bytes(heads))
+        return data.view(self.dtype).view(pages, heads.keys, _core.PAGE_SLOTS, -1)
+
+    def copy_slots(self, store: Tensor, source: Tensor, target: Tensor) -> None:
+        page = _core.PAGE_SLOTS
+        store[target // page, :, target % page] = store[source // page, :, source % page]
+
+    def embed(self, table: Packed, batch: Batch) -> Tensor:
+        token_ids = self._tape.inputs(batch).token_ids
+        out = self._tape.output(token_ids, table.inputs)
+        self._tape.program.embed(token_ids, _matrix(table), _address(out))
+        self._tape.added()
+        return out
+
+    def rotary(self, frequencies: Tensor, batch: Batch) -> Tensor:
+        positions = self._tape.inputs(batch).positions
+        out = self._tape.output(positions, 2 * len(frequencies))
+        self._tape.program.rotary(positions, _address(frequencies), len(frequencies), _address(out))
+        self._tape.added()
+        return out
+
+    def linear(
+        self, x: Tensor, weight: Packed, *, norm: Norm | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        rows = self._tape.rows(x)
+        out = self._tape.output(rows, weight.outputs)
+        self._tape.program.linear(
+            rows, _address(x), _norm(norm), _matrix(weight), _address(weight.bias), weight.gated,
+            _address(residual), _address(out),
+        )  # fmt: skip
+        self._tape.added()
+        return out
+
+    def attention(
+        self,
+        qkv: Tensor,
+        rotary: Tensor,
+        heads: Heads,
+        store: Tensor,
+        batch: Batch,
+        *,
+        query_norm: Norm | None = None,
+        key_norm: Norm | None = None,
+        outputs_only: bool = False,
+    ) -> Tensor:
+        inputs = self._tape.inputs(batch)
+        starts, slots, shared = inputs.tables[heads.pool]
+        queries = inputs.outputs if outputs_only else inputs.positions
+        out = self._tape.output(queries, heads.queries * heads.dim)
+        self._tape.program.attention(
+            inputs.positions, inputs.sequences, queries, not outputs_only, starts, slots, shared,
+            _address(qkv), _address(rotary), rotary.shape[1] // 2, _norm(query_norm), _norm(key_norm),
+            heads.queries, heads.keys, heads.dim, heads.dim**-0.5,
+            store.data_ptr(), store.dtype == torch.bfloat16, _address(out),
+        )  # fmt: skip
+        self._tape.added()
+        return out
+
+    def take_outputs(self, x: Tensor, batch: Batch) -> Tensor:
+        outputs = self._tape.inputs(batch).outputs
+        out = self._tape.output(outputs, x.shape[1])
+        self._tape.program.gather(outputs, _address(x), x.shape[1], _address(out))
+        self._tape.added()
+        return out
+
+    def sample(self, logits: Tensor, sampling: Sampling) -> Tensor:
+        rows, vocab = logits.shape
+        out = np.empty(rows, np.int32)
+        self._tape.program.sample(
+            _address(logits), rows, vocab, sampling.temperature.ctypes.data, sampling.top_k.ctypes.data,
+            sampling.top_p.ctypes.data, sampling.min_p.ctypes.data, sampling.draws.ctypes.data,
+            out.ctypes.data,
+        )  # fmt: skip
+        self._tape.added()
+        return torch.from_numpy(out)
+
+    def logprobs(self, logits: Tensor, tokens: Tensor, top: int) -> Logprobs:
+        rows, vocab = logits.shape
+        top_ids = torch.empty(rows, top, dtype=torch.int32)
+        out = Logprobs(logits.new_empty(rows), top_ids, logits.new_empty(rows, top))
+        self._tape.program.logprobs(
+            _address(logits), rows, vocab, _address(tokens, torch.int32), top,
+            _address(out.chosen), out.top_ids.data_ptr(), _address(out.top_values),
+        )  # fmt: skip
+        self._tape.added()
+        return out
+
+    def call(self, function: Callable[[Tensor], None], x: Tensor) -> None:
+        self._tape.call(function, x)
+
+    def compile(self, forward: Forward, max_tokens: int) -> Forward:
+        recording = Recording(self._core, max_tokens)
+        result: Tensor | None = None
+
+        def replay(batch: Batch) -> Tensor:
+            nonlocal result
+            if result is None:
+                immediate, self._tape = self._tape, recording
+                try:
+                    result = forward(batch)
+                finally:
+                    self._tape = immediate
+            recording.replay(batch)
+            return result[: recording.rows(result).size]
+
+        return replay

@@ -1,0 +1,218 @@
+// Paged causal attention, with the norms, RoPE and the cache write fused in.
+//
+// Every query runs an online softmax over blocks of keys at fixed absolute positions, in ascending
+// order. A block that neighbouring queries share is read and packed once for all of them. Sharing,
+// chunking and threading thus decide who visits a block together, and never a query's arithmetic.
+#pragma once
+
+#include "pool.h"
+#include "rotary.h"
+
+namespace radixserve::ISA {
+
+// Packed keys and values of one block fit the first-level cache together.
+constexpr int kBlockKeys = 64;
+// Enough rows to make packing a block cheap, few enough that their sums stay in the second level.
+constexpr int kTaskRows = 192;
+
+// One key head, for a run of queries. A row is one query head of one query.
+template <class F>
+class AttentionTask {
+ public:
+  AttentionTask(const AttentionArgs& args, const Pool<F>& pool, int head, int first, int count)
+      : a(args), pool_(pool), head_(head), first_(first), count_(count) {}
+
+  void run() {
+    begin_rows();
+    const int visits = plan_visits();
+    const uint32_t* entries[2][kBlockKeys];
+    locate(visits_[0], entries[0]);
+    for (int i = 0; i < visits; ++i) {
+      const Visit& visit = visits_[i];
+      pool_.pack_keys(entries[i % 2], visit.keys, keys_);
+      pool_.pack_values(entries[i % 2], visit.keys, values_, kValueStride);
+      if (i + 1 < visits) locate(visits_[i + 1], entries[1 - i % 2]);
+      for_each_tile(visit.first * group_, visit.end * group_,
+                    [&]<int R>(int row) __attribute__((noinline)) { attend<R>(visit, row); });
+    }
+    end_rows();
+  }
+
+ private:
+  // Queries [first, end) of this task read `keys` keys from `position` on.
+  struct Visit {
+    const int32_t* slots;
+    int position, keys, first, end;
+  };
+  struct Row {
+    Vec peak;   // the highest score so far, in each lane
+    Vec total;  // the softmax's denominator, spread over the lanes
+    int position;
+  };
+  static constexpr size_t kValueStride = F::words(kBlockKeys) * kPanel;
+
+  int token(int query) const { return a.queries ? (*a.queries)[first_ + query] : first_ + query; }
+  int position(int query) const { return rows_[query * group_].position; }
+  int sequence(int query) const { return (*a.sequences)[token(query)]; }
+
+  void begin_rows() {
+    for (int row = 0; row < count_ * group_; ++row) {
+      const size_t t = token(row / group_), head = head_ * group_ + row % group_;
+      const RotatedHead q(a.qkv + (t * (a.heads + 2 * a.kv_heads) + head) * a.head_dim, a.head_dim,
+                          a.query_norm, a.rotary + t * 2 * a.rotary_pairs, a.rotary_pairs);
+      const float scale = a.scale * kLog2E;
+      for (int i = 0; i < width_; i += kPanel) {
+        F::store_row(queries_ + row * query_stride_, i, q.at(i) * scale, q.at(i + kLanes) * scale);
+      }
+      rows_[row] = {splat(-INFINITY), Vec{}, (*a.positions)[t]};
+    }
+    std::fill_n(sums_, count_ * group_ * width_, 0.f);
+  }
+
+  // Whether a query has the same slots as the one before it, up to position `end`.
+  bool shares(int query, int end) const {
+    for (int s = sequence(query - 1) + 1; s <= sequence(query); ++s) {
+      if ((*a.shared)[s] < end) return false;
+    }
+    return true;
+  }
+
+  int plan_visits() {
+    int last = 0, visits = 0;
+    for (int query = 0; query < count_; ++query) last = std::max(last, position(query));
+    visits_ = scratch<Visit, Visit>(size_t(last / kBlockKeys + 1) * count_);
+    for (int start = 0; start <= last; start += kBlockKeys) {
+      for (int query = 0; query < count_; ++query) {
+        if (position(query) < start) continue;
+        const int keys = std::min(kBlockKeys, position(query) + 1 - start);
+        Visit* open = visits ? &visits_[visits - 1] : nullptr;
+        if (open && open->position == start && open->end == query && shares(query, start + kBlockKeys)) {
+          open->keys = std::max(open->keys, keys);
+          ++open->end;
+        } else {
+          const int32_t* slots = a.slots->data + (*a.starts)[sequence(query)] + start;
+          visits_[visits++] = {slots, start, keys, query, query + 1};
+        }
+      }
+    }
+    return visits;
+  }
+
+  // Finds a block's entries and starts to fetch them. A short block repeats its last, masked later.
+  void locate(const Visit& visit, const uint32_t** entries) const {
+    for (int key = 0; key < visit.keys; ++key) {
+      entries[key] = pool_.entry(visit.slots[key], head_);
+      for (int w = 0; w < 2 * pool_.words; w += 16) __builtin_prefetch(entries[key] + w, 0, 2);
+    }
+    std::fill(entries + visit.keys, entries + kBlockKeys, entries[visit.keys - 1]);
+  }
+
+  // A masked key gets a weight of exactly 0, so it makes no difference whether a tile computes it.
+  template <int R>
+  INLINE void attend(const Visit& visit, int first) {
+    constexpr int kVectors = kBlockKeys / kLanes;
+    Row* rows = rows_ + first;
+    int keys = 0;
+    for (int r = 0; r < R; ++r) keys = std::max(keys, rows[r].position + 1 - visit.position);
+    keys = std::min(keys, kBlockKeys);
+
+    Vec scores[R][kVectors];
+    sweep<F, R, false>(
+        {queries_ + first * query_stride_, query_stride_, keys_, size_t(pool_.words) * kPanel, pool_.words},
+        0, ceil_div(keys, kPanel), [](int, int) { return Vec{}; },
+        [&](int r, int key, Vec x, Vec y) {
+          scores[r][unsigned(key) / kLanes] = x, scores[r][unsigned(key) / kLanes + 1] = y;
+        });
+
+    Vec fades[R];
+    for (int r = 0; r < R; ++r) {
+      const int visible = rows[r].position + 1 - visit.position;
+      for (int v = visible / kLanes; v < kVectors; ++v) {
+        const int left = visible - v * kLanes;
+        scores[r][v] = left <= 0 ? splat(-INFINITY) : lane_numbers() < left ? scores[r][v] : splat(-INFINITY);
+      }
+      Vec peak = rows[r].peak;
+      UNROLL for (int v = 0; v < kVectors; ++v) peak = max(peak, scores[r][v]);
+      peak = max_across(peak);
+      fades[r] = exp2(rows[r].peak - peak);
+      rows[r].peak = peak;
+    }
+
+    alignas(64) uint32_t weights[R][F::row_words(kBlockKeys)];
+    for (int r = 0; r < R; ++r) {
+      const Vec peak = rows[r].peak;
+      Vec total = rows[r].total * fades[r];
+      UNROLL for (int v = 0; v < kVectors; v += 2) {
+        const Vec x = exp2(scores[r][v] - peak), y = exp2(scores[r][v + 1] - peak);
+        total += x + y;
+        F::store_row(weights[r], v * kLanes, x, y);
+      }
+      rows[r].total = total;
+    }
+
+    float* sums = sums_ + first * width_;
+    const int width = width_;
+    sweep<F, R, false>(
+        {weights[0], F::row_words(kBlockKeys), values_, kValueStride, F::words(keys)}, 0, width / kPanel,
+        [&](int r, int i) { return load(sums + r * width + i) * fades[r]; },
+        [&](int r, int i, Vec x, Vec y) {
+          store(sums + r * width + i, x);
+          store(sums + r * width + i + kLanes, y);
+        });
+  }
+
+  void end_rows() const {
+    for (int row = 0; row < count_ * group_; ++row) {
+      const size_t query = first_ + row / group_, head = head_ * group_ + row % group_;
+      float* out = a.out + (query * a.heads + head) * a.head_dim;
+      const Vec scale = 1 / sum_across(rows_[row].total);
+      for (int i = 0; i < a.head_dim; i += kLanes) {
+        store_first(out + i, load(sums_ + row * width_ + i) * scale, a.head_dim - i);
+      }
+    }
+  }
+
+  const AttentionArgs& a;
+  const Pool<F> pool_;
+  const int head_, first_, count_;
+  const int group_ = a.heads / a.kv_heads, width_ = pool_.width;
+  const size_t query_stride_ = F::row_words(width_);
+  Row* const rows_ = scratch<Row, Row>(count_ * group_);
+  float* const sums_ = scratch<float, Row>(count_ * group_ * width_);
+  uint32_t* const queries_ = scratch<uint32_t, Row>(count_ * group_ * query_stride_);
+  uint32_t* const keys_ = scratch<uint32_t, Visit>(2 * kBlockKeys * pool_.words);
+  uint32_t* const values_ = keys_ + kBlockKeys * pool_.words;
+  Visit* visits_ = nullptr;
+};
+
+template <class F>
+void attention_in(Threads& threads, const AttentionArgs& a) {
+  const Pool<F> pool{a.pool, a.kv_heads, round_up(a.head_dim, kHeadAlign)};
+  threads.for_each(a.positions->size, [&](int token) {
+    const int slot = (*a.slots)[(*a.starts)[(*a.sequences)[token]] + (*a.positions)[token]];
+    const float* keys = a.qkv + (size_t(token) * (a.heads + 2 * a.kv_heads) + a.heads) * a.head_dim;
+    const float* angles = a.rotary + size_t(token) * 2 * a.rotary_pairs;
+    for (int head = 0; head < a.kv_heads; ++head) {
+      pool.write(slot, head,
+                 RotatedHead(keys + head * a.head_dim, a.head_dim, a.key_norm, angles, a.rotary_pairs),
+                 NormedRow(keys + (a.kv_heads + head) * a.head_dim, a.head_dim, {}));
+    }
+  });
+
+  // Queries are cut into as few runs as keep every thread busy, since each run reads its own keys.
+  const int queries = a.queries ? a.queries->size : a.positions->size;
+  if (queries == 0) return;
+  const int wanted = std::max(ceil_div(2 * threads.count(), a.kv_heads),
+                              ceil_div(queries * (a.heads / a.kv_heads), kTaskRows));
+  const int length = ceil_div(queries, wanted), runs = ceil_div(queries, length);
+  threads.for_each(a.kv_heads * runs, [&](int task) {
+    const int first = task % runs * length;
+    AttentionTask<F>(a, pool, task / runs, first, std::min(length, queries - first)).run();
+  });
+}
+
+inline void attention(Threads& threads, const AttentionArgs& a) {
+  a.bfloat16 ? attention_in<Format<true>>(threads, a) : attention_in<Format<false>>(threads, a);
+}
+
+}  // namespace radixserve::ISA

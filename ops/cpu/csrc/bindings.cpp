@@ -1,0 +1,120 @@
+// The Python module. Buffers arrive as addresses: ops/cpu owns them and keeps them alive.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <functional>
+#include <stdexcept>
+
+#include "dispatch.h"
+
+namespace nb = nanobind;
+using namespace radixserve;
+
+namespace {
+
+template <class T = float>
+T* at(uintptr_t address) {
+  return reinterpret_cast<T*>(address);
+}
+
+struct Core {
+  Core(const std::string& instruction_set, int thread_count) : threads(thread_count) {
+    for (const auto& [name, found] : supported_kernels()) {
+      if (name == instruction_set) kernels = found;
+    }
+    if (!kernels) throw std::invalid_argument("This processor cannot run " + instruction_set);
+  }
+
+  const Kernels* kernels = nullptr;
+  Threads threads;
+};
+
+// A list of operations, run with no Python in between.
+struct Program {
+  Core* core;
+  std::vector<std::function<void()>> operations;
+
+  template <class Args>
+  void add(void (*Kernels::*kernel)(Threads&, const Args&), const Args& args) {
+    operations.push_back([=, core = core] { (core->kernels->*kernel)(core->threads, args); });
+  }
+};
+
+using MatrixTuple = std::tuple<uintptr_t, int, int, bool>;
+using NormTuple = std::tuple<uintptr_t, float>;
+
+Matrix matrix(const MatrixTuple& tuple) {
+  const auto [panels, inputs, outputs, bfloat16] = tuple;
+  return {at<uint32_t>(panels), inputs, outputs, bfloat16};
+}
+
+Norm norm(const NormTuple& tuple) { return {at(std::get<0>(tuple)), std::get<1>(tuple)}; }
+
+}  // namespace
+
+NB_MODULE(_core, m) {
+  m.attr("PAGE_SLOTS") = kPageSlots;
+  m.attr("HEAD_ALIGN") = kHeadAlign;
+  m.attr("MAX_HEAD_DIM") = kMaxHeadDim;
+  m.def("instruction_sets", [] {
+    std::vector<std::string> names;
+    for (const auto& found : supported_kernels()) names.push_back(found.first);
+    return names;
+  });
+
+  nb::class_<Core>(m, "Core")
+      .def(nb::init<const std::string&, int>())
+      .def_prop_ro("panel_columns", [](const Core& core) { return core.kernels->panel_columns; });
+
+  nb::class_<Input>(m, "Input")
+      .def(nb::init<>())
+      .def_ro("size", &Input::size)
+      .def("bind", [](Input& input, uintptr_t data, int size) { input = {at<int32_t>(data), size}; });
+
+  nb::class_<Program>(m, "Program")
+      .def("__init__", [](Program* p, Core* core) { new (p) Program{core, {}}; }, nb::keep_alive<1, 2>())
+      .def("run", [](const Program& p) { for (const auto& operation : p.operations) operation(); },
+           nb::call_guard<nb::gil_scoped_release>())
+      .def("embed",
+           [](Program& p, const Input* token_ids, MatrixTuple table, uintptr_t out) {
+             p.add(&Kernels::embed, {token_ids, matrix(table), at(out)});
+           })
+      .def("rotary",
+           [](Program& p, const Input* positions, uintptr_t frequencies, int pairs, uintptr_t out) {
+             p.add(&Kernels::rotary, {positions, at(frequencies), pairs, at(out)});
+           })
+      .def("gather",
+           [](Program& p, const Input* rows, uintptr_t x, int width, uintptr_t out) {
+             p.add(&Kernels::gather, {rows, at(x), width, at(out)});
+           })
+      .def("linear",
+           [](Program& p, const Input* rows, uintptr_t x, NormTuple x_norm, MatrixTuple weight,
+              uintptr_t bias, bool gated, uintptr_t residual, uintptr_t out) {
+             p.add(&Kernels::linear,
+                   {rows, at(x), norm(x_norm), matrix(weight), at(bias), gated, at(residual), at(out)});
+           })
+      .def("attention",
+           [](Program& p, const Input* positions, const Input* sequences, const Input* queries,
+              bool all_queries, const Input* starts, const Input* slots, const Input* shared,
+              uintptr_t qkv, uintptr_t rotary, int rotary_pairs, NormTuple query_norm,
+              NormTuple key_norm, int heads, int kv_heads, int head_dim, float scale, uintptr_t pool,
+              bool bfloat16, uintptr_t out) {
+             p.add(&Kernels::attention,
+                   {positions, sequences, all_queries ? nullptr : queries, starts, slots, shared,
+                    at(qkv), at(rotary), rotary_pairs, norm(query_norm), norm(key_norm), heads,
+                    kv_heads, head_dim, scale, at<uint32_t>(pool), bfloat16, at(out)});
+           })
+      .def("sample",
+           [](Program& p, uintptr_t logits, int rows, int vocab, uintptr_t temperature,
+              uintptr_t top_k, uintptr_t top_p, uintptr_t min_p, uintptr_t draws, uintptr_t out) {
+             p.add(&Kernels::sample, {at(logits), rows, vocab, at(temperature), at<int32_t>(top_k),
+                                      at(top_p), at(min_p), at<double>(draws), at<int32_t>(out)});
+           })
+      .def("logprobs", [](Program& p, uintptr_t logits, int rows, int vocab, uintptr_t tokens, int top,
+                          uintptr_t chosen, uintptr_t top_ids, uintptr_t top_values) {
+        p.add(&Kernels::logprobs, {at(logits), rows, vocab, at<int32_t>(tokens), top, at(chosen),
+                                   at<int32_t>(top_ids), at(top_values)});
+      });
+}

@@ -1,0 +1,124 @@
+// What the bindings and the kernels share: each operation's arguments, and the table of kernels.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "threads.h"
+
+namespace radixserve {
+
+// A pool stores slots in pages, head by head within a page: one head's keys for neighbouring slots
+// are contiguous, and the memory in use still grows from the front, a page at a time.
+constexpr int kPageSlots = 64;
+// Heads are padded with zeros to whole panels of the widest instruction set.
+constexpr int kHeadAlign = 32;
+constexpr int kMaxHeadDim = 512;
+
+constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
+
+// An array that changes with each step. Recorded operations point at it, so one recording serves
+// every batch size.
+struct Input {
+  const int32_t* data = nullptr;
+  int size = 0;
+  int32_t operator[](int i) const { return data[i]; }
+};
+
+// A weight in panels: [panels, words, panel columns] of 32-bit words. A word is one float32, or
+// two bfloat16 from neighbouring inputs.
+struct Matrix {
+  const uint32_t* panels;
+  int inputs, outputs;
+  bool bfloat16;
+};
+
+struct Norm {
+  const float* weight;  // null for no norm
+  float eps;
+};
+
+struct EmbedArgs {
+  const Input* token_ids;
+  Matrix table;
+  float* out;  // [tokens, table.inputs]
+};
+
+struct RotaryArgs {
+  const Input* positions;
+  const float* frequencies;
+  int pairs;
+  float* out;  // [tokens, 2, pairs]: cosines, then sines
+};
+
+struct GatherArgs {
+  const Input* rows;
+  const float* x;
+  int width;
+  float* out;
+};
+
+struct LinearArgs {
+  const Input* rows;  // only its size is read
+  const float* x;     // [rows, weight.inputs]
+  Norm norm;
+  Matrix weight;
+  const float* bias;      // in the panels' column order, or null
+  bool gated;             // each panel is half gates, half the values that they scale
+  const float* residual;  // [rows, weight.outputs], or null
+  float* out;             // [rows, weight.outputs]
+};
+
+struct AttentionArgs {
+  const Input* positions;  // [tokens]
+  const Input* sequences;  // [tokens]
+  const Input* queries;    // the tokens that need an answer, ascending; null for all
+  const Input* starts;     // [sequences], into slots
+  const Input* slots;
+  const Input* shared;  // [sequences], leading slots in common with the sequence before
+  const float* qkv;     // [tokens, heads + 2 * kv_heads, head_dim]
+  const float* rotary;  // [tokens, 2, rotary_pairs]
+  int rotary_pairs;
+  Norm query_norm, key_norm;
+  int heads, kv_heads, head_dim;
+  float scale;
+  uint32_t* pool;  // [pages, kv_heads, kPageSlots, 2, padded head_dim]
+  bool bfloat16;
+  float* out;  // [queries, heads, head_dim]
+};
+
+struct SampleArgs {
+  const float* logits;  // [rows, vocab]
+  int rows, vocab;
+  const float* temperature;
+  const int32_t* top_k;
+  const float* top_p;
+  const float* min_p;
+  const double* draws;  // in [0, 1)
+  int32_t* out;
+};
+
+struct LogprobsArgs {
+  const float* logits;  // [rows, vocab]
+  int rows, vocab;
+  const int32_t* tokens;
+  int top;
+  float* chosen;      // [rows]
+  int32_t* top_ids;   // [rows, top]
+  float* top_values;  // [rows, top]
+};
+
+// kernels.cpp is compiled once for each instruction set, and each build fills one of these.
+struct Kernels {
+  int panel_columns;
+  void (*embed)(Threads&, const EmbedArgs&);
+  void (*rotary)(Threads&, const RotaryArgs&);
+  void (*gather)(Threads&, const GatherArgs&);
+  void (*linear)(Threads&, const LinearArgs&);
+  void (*attention)(Threads&, const AttentionArgs&);
+  void (*sample)(Threads&, const SampleArgs&);
+  void (*logprobs)(Threads&, const LogprobsArgs&);
+};
+
+}  // namespace radixserve

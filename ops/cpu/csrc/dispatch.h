@@ -1,0 +1,37 @@
+// Which builds of the kernels this processor can run.
+#pragma once
+
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "core.h"
+
+namespace radixserve {
+
+// clang-format off
+namespace avx2 { extern const Kernels kernels; }
+namespace avx512 { extern const Kernels kernels; }
+namespace avx512_bf16 { extern const Kernels kernels; }
+namespace neon { extern const Kernels kernels; }
+// clang-format on
+
+// The fastest comes last.
+inline std::vector<std::pair<std::string, const Kernels*>> supported_kernels() {
+#if defined(__aarch64__)
+  return {{"neon", &neon::kernels}};
+#else
+  std::vector<std::pair<std::string, const Kernels*>> found;
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return found;
+  found.emplace_back("avx2", &avx2::kernels);
+  if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw") ||
+      !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl")) {
+    return found;
+  }
+  found.emplace_back("avx512", &avx512::kernels);
+  if (__builtin_cpu_supports("avx512bf16")) found.emplace_back("avx512_bf16", &avx512_bf16::kernels);
+  return found;
+#endif
+}
+
+}  // namespace radixserve

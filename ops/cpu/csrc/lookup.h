@@ -1,0 +1,29 @@
+// Copying rows: of the embedding table, or of an activation.
+#pragma once
+
+#include "tile.h"
+
+namespace radixserve::ISA {
+
+// The table is packed like any weight, so that a tied output head needs no second copy.
+inline void embed(Threads& threads, const EmbedArgs& a) {
+  const int width = a.table.inputs, per_word = a.table.bfloat16 ? 2 : 1;
+  const size_t panel_words = size_t(ceil_div(width, per_word)) * kPanel;
+  threads.for_each(a.token_ids->size, [&](int token) {
+    const int id = (*a.token_ids)[token];
+    const uint32_t* column = a.table.panels + id / kPanel * panel_words + id % kPanel;
+    for (int i = 0; i < width; ++i) {
+      uint32_t word = column[i / per_word * kPanel];
+      if (a.table.bfloat16) word = i % 2 ? word & kHighHalf : word << 16;
+      store(a.out + size_t(token) * width + i, word);
+    }
+  });
+}
+
+inline void gather(Threads& threads, const GatherArgs& a) {
+  threads.for_each(a.rows->size, [&](int row) {
+    std::copy_n(a.x + size_t((*a.rows)[row]) * a.width, a.width, a.out + size_t(row) * a.width);
+  });
+}
+
+}  // namespace radixserve::ISA

@@ -1,0 +1,36 @@
+// RoPE: each token's angles, computed once a step, and their use on a head.
+#pragma once
+
+#include "norm.h"
+
+namespace radixserve::ISA {
+
+inline void rotary(Threads& threads, const RotaryArgs& a) {
+  threads.for_each(a.positions->size, [&](int token) {
+    float* out = a.out + size_t(token) * 2 * a.pairs;
+    for (int i = 0; i < a.pairs; ++i) {
+      const float angle = (*a.positions)[token] * a.frequencies[i];
+      out[i] = std::cos(angle);
+      out[a.pairs + i] = std::sin(angle);
+    }
+  });
+}
+
+// One query or key head, normed, rotated and padded with zeros.
+struct RotatedHead {
+  float values[kMaxHeadDim];
+
+  RotatedHead(const float* x, int head_dim, const Norm& norm, const float* angles, int pairs) {
+    const NormedRow row(x, head_dim, norm);
+    for (int i = 0; i < round_up(head_dim, kHeadAlign); i += kLanes) store(values + i, row.at(i));
+    for (int i = 0; i < pairs; ++i) {
+      const float u = values[i], v = values[pairs + i], cos = angles[i], sin = angles[pairs + i];
+      values[i] = u * cos - v * sin;
+      values[pairs + i] = v * cos + u * sin;
+    }
+  }
+
+  INLINE Vec at(int i) const { return load(values + i); }
+};
+
+}  // namespace radixserve::ISA

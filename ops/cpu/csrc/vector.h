@@ -1,0 +1,198 @@
+// The thin vector type: all that differs between instruction sets.
+//
+// The build defines ISA (a namespace), LANES, and DOT_BF16 where the processor multiplies bfloat16
+// pairs. It also turns contraction off, so a product is fused only where `fma` says so.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <utility>
+#include <vector>
+
+#include "core.h"
+
+#if defined(__aarch64__)
+#include <arm_neon.h>
+#else
+#include <immintrin.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 32")
+
+namespace radixserve::ISA {
+
+constexpr int kLanes = LANES;
+using Vec = float __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Lanes = std::make_integer_sequence<int, kLanes>;
+
+template <class V = Vec>
+INLINE V load(const void* from) {
+  V v;
+  std::memcpy(&v, from, sizeof v);
+  return v;
+}
+
+template <class V>
+INLINE void store(void* to, V v) {
+  std::memcpy(to, &v, sizeof v);
+}
+
+// `gather_quads` joins four words from each of rows[0], rows[4], rows[8]...
+#if LANES == 16
+constexpr int kAccumulators = 24;  // of 32 registers
+INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE Vec max(Vec a, Vec b) { return _mm512_max_ps(a, b); }
+INLINE Words gather_quads(const uint32_t* const* rows, int at) {
+  __m512i v = _mm512_castsi128_si512(load<__m128i>(rows[0] + at));
+  v = _mm512_inserti32x4(v, load<__m128i>(rows[4] + at), 1);
+  v = _mm512_inserti32x4(v, load<__m128i>(rows[8] + at), 2);
+  return (Words)_mm512_inserti32x4(v, load<__m128i>(rows[12] + at), 3);
+}
+#elif LANES == 8
+constexpr int kAccumulators = 12;  // of 16 registers
+INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE Vec max(Vec a, Vec b) { return _mm256_max_ps(a, b); }
+INLINE Words gather_quads(const uint32_t* const* rows, int at) {
+  return (Words)_mm256_set_m128i(load<__m128i>(rows[4] + at), load<__m128i>(rows[0] + at));
+}
+#else
+constexpr int kAccumulators = 24;  // of 32 registers
+INLINE Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
+INLINE Vec max(Vec a, Vec b) { return vmaxq_f32(a, b); }
+INLINE Words gather_quads(const uint32_t* const* rows, int at) { return load<Words>(rows[0] + at); }
+#endif
+
+#ifdef DOT_BF16
+constexpr bool kDotBf16 = true;
+INLINE Vec dot_pairs(Words a, Words b, Vec sum) {
+  return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+}
+#else
+constexpr bool kDotBf16 = false;
+Vec dot_pairs(Words a, Words b, Vec sum);  // named only in discarded branches
+#endif
+
+// Lane i of the result is lane pick(i) of a followed by b.
+template <auto pick, class V, int... I>
+INLINE V shuffle(V a, V b, std::integer_sequence<int, I...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, pick(I)...);
+#else
+  return __builtin_shuffle(a, b, Ints{pick(I)...});
+#endif
+}
+
+template <int... I>
+INLINE Ints count_up(std::integer_sequence<int, I...>) {
+  return Ints{I...};
+}
+
+INLINE Vec splat(float x) { return x - Vec{}; }
+INLINE Ints lane_numbers() { return count_up(Lanes{}); }
+
+// The first `count` floats, and `fill` in the other lanes.
+INLINE Vec load_first(const float* from, int count, float fill = 0) {
+  if (count >= kLanes) return load(from);
+  float lanes[kLanes];
+  for (int i = 0; i < kLanes; ++i) lanes[i] = i < count ? from[i] : fill;
+  return load(lanes);
+}
+
+INLINE void store_first(float* to, Vec v, int count) {
+  if (count >= kLanes) return store(to, v);
+  float lanes[kLanes];
+  store(lanes, v);
+  for (int i = 0; i < count; ++i) to[i] = lanes[i];
+}
+
+template <int kDistance>
+constexpr int partner(int lane) {
+  return lane ^ kDistance;
+}
+
+// Combines all lanes, in one fixed order, and leaves the result in each.
+template <int kDistance = kLanes / 2, class Combine>
+INLINE Vec across(Vec v, Combine combine) {
+  v = combine(v, shuffle<partner<kDistance>>(v, v, Lanes{}));
+  if constexpr (kDistance > 1) return across<kDistance / 2>(v, combine);
+  return v;
+}
+
+INLINE Vec sum_across(Vec v) { return across(v, [](Vec a, Vec b) { return a + b; }); }
+INLINE Vec max_across(Vec v) { return across(v, [](Vec a, Vec b) { return max(a, b); }); }
+
+// Within each group of four lanes: interleave the low (0) or high (2) halves of two vectors.
+template <int kHalf>
+constexpr int interleaved(int lane) {
+  return lane / 4 * 4 + kHalf + lane % 4 / 2 + lane % 2 * kLanes;
+}
+
+// columns[c][r] = rows[r][at + c], for kLanes rows.
+INLINE void transpose_quads(const uint32_t* const* rows, int at, Words (&columns)[4]) {
+  UNROLL for (int i = 0; i < 4; ++i) columns[i] = gather_quads(rows + i, at);
+  UNROLL for (int pass = 0; pass < 2; ++pass) {
+    const Words a = columns[0], b = columns[1], c = columns[2], d = columns[3];
+    columns[0] = shuffle<interleaved<0>>(a, c, Lanes{});
+    columns[1] = shuffle<interleaved<2>>(a, c, Lanes{});
+    columns[2] = shuffle<interleaved<0>>(b, d, Lanes{});
+    columns[3] = shuffle<interleaved<2>>(b, d, Lanes{});
+  }
+}
+
+// A word holds two bfloat16, the first in its low half.
+constexpr uint32_t kHighHalf = 0xffff0000;
+INLINE Vec first_of_pairs(Words w) { return (Vec)(w << 16); }
+INLINE Vec second_of_pairs(Words w) { return (Vec)(w & kHighHalf); }
+INLINE Words join_firsts(Words a, Words b) { return (a & ~kHighHalf) | b << 16; }
+INLINE Words join_seconds(Words a, Words b) { return a >> 16 | (b & kHighHalf); }
+
+// Rounds to the nearest even bfloat16, and pairs a's lanes with b's.
+INLINE Words round_to_pairs(Vec a, Vec b) {
+  const auto round = [](Words w) { return w + 0x7fff + (w >> 16 & 1); };
+  return join_seconds(round((Words)a), round((Words)b));
+}
+
+template <int kFirst>
+constexpr int every_other(int lane) {
+  return 2 * lane + kFirst;
+}
+
+// Rounds a followed by b to bfloat16, in their own order.
+INLINE Words narrow(Vec a, Vec b) {
+  return round_to_pairs(shuffle<every_other<0>>(a, b, Lanes{}),
+                        shuffle<every_other<1>>(a, b, Lanes{}));
+}
+
+constexpr float kLog2E = 1.4426950408889634f;
+
+// 2^x for x <= 127, within 2e-7. Exactly 1 at 0, and exactly 0 from -127 down to -infinity.
+INLINE Vec exp2(Vec x) {
+  constexpr float kRounder = 0x1.8p23f + 127;  // leaves round(x) + 127 in a sum's low bits
+  x = max(x, splat(-127));
+  const Vec shifted = x + kRounder, fraction = x - (shifted - kRounder);
+  // A minimax fit of 2^f on [-1/2, 1/2], with its constant term held at 1.
+  Vec power = splat(0.00132647f);
+  UNROLL for (float c : {0.00967151f, 0.05550734f, 0.24022242f, 0.69314698f, 1.f}) {
+    power = fma(power, fraction, splat(c));
+  }
+  return power * (Vec)((Words)shifted << 23);
+}
+
+// Room for `count` values of T, on a cache line, until this thread next asks for the same Use.
+template <class T, class Use>
+T* scratch(size_t count) {
+  struct alignas(64) Line {
+    char bytes[64];
+  };
+  static thread_local std::vector<Line> lines;
+  if (lines.size() * sizeof(Line) < count * sizeof(T)) {
+    lines.resize(count * sizeof(T) / sizeof(Line) + 1);
+  }
+  return reinterpret_cast<T*>(lines.data());
+}
+
+}  // namespace radixserve::ISA

@@ -1,0 +1,50 @@
+"""How much of this machine the process may use."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's control group and its ancestors, under either version of the interface."""
+    for line in (root / "proc/self/cgroup").read_text().splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            group = Path(path.lstrip("/"))
+            for folder in (group, *group.parents):
+                yield root / "sys/fs/cgroup" / controllers / folder
+
+
+def _words(*files: Path) -> list[str]:
+    return [word for file in files if file.exists() for word in file.read_text().split()]
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """Physical cores that the process may run on, capped by its CPU quota."""
+    cpus = root / "sys/devices/system/cpu"
+    # A second thread on a core adds no arithmetic, and slows the first.
+    siblings = {
+        tuple(_words(cpus / f"cpu{cpu}/topology/thread_siblings_list")) or cpu
+        for cpu in os.sched_getaffinity(0)
+    }
+    cores = len(siblings)
+    for group in _cgroups(root, "cpu"):
+        quota = _words(group / "cpu.max", group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us")
+        if quota and quota[0].isdigit():
+            cores = min(cores, max(1, math.floor(int(quota[0]) / int(quota[1]))))
+    return cores
+
+
+def free_memory(root: Path = Path("/")) -> int:
+    """Bytes that can be allocated without swapping or passing a control group's limit."""
+    info = _words(root / "proc/meminfo")
+    free = int(info[info.index("MemAvailable:") + 1]) * 1024
+    for group in _cgroups(root, "memory"):
+        limit = _words(group / "memory.max", group / "memory.limit_in_bytes")
+        if limit and limit[0].isdigit():
+            # File pages do not count: the kernel drops them before it kills anything.
+            stat = _words(group / "memory.stat")
+            used = sum(int(stat[stat.index(key) + 1]) for key in ("anon", "total_rss") if key in stat)
+            free = min(free, int(limit[0]) - used)
+    return free

@@ -1,0 +1,46 @@
+"""The command line."""
+
+import argparse
+import sys
+import typing
+from dataclasses import fields
+
+from radixserve.errors import LoadError
+from radixserve.scheduler.process import configure_logging
+from radixserve.server.launch import serve
+from radixserve.server.link import SchedulerGone
+from radixserve.server.options import ServerOptions
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "radixserve",
+        usage="radixserve serve MODEL [options]",
+        description="Serve a model over OpenAI's HTTP API.",
+        allow_abbrev=False,
+    )
+    model = parser.add_mutually_exclusive_group(required=True)
+    model.add_argument("model", nargs="?", metavar="MODEL", help="a hub id or a folder")
+    model.add_argument("--model-path", metavar="MODEL", help="the same, as a flag")
+    for spec in fields(ServerOptions):
+        flag, help = "--" + spec.name.replace("_", "-"), spec.metadata["help"]
+        if spec.type is bool:
+            parser.add_argument(flag, action="store_true", help=help)
+            continue
+        kind = (typing.get_args(spec.type) or [spec.type])[0]
+        help += "" if spec.default is None else " (default: %(default)s)"
+        parser.add_argument(flag, type=kind, default=spec.default, choices=spec.metadata["choices"] or None, help=help)
+    return parser
+
+
+def main() -> None:
+    words = sys.argv[1:]
+    arguments = vars(build_parser().parse_args(words[1:] if words[:1] == ["serve"] else words))
+    models = arguments.pop("model"), arguments.pop("model_path")
+    configure_logging()
+    try:
+        serve(models[0] or models[1] or "", ServerOptions(**arguments))
+    except (LoadError, SchedulerGone) as error:
+        sys.exit(f"radixserve: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,99 @@
+"""Generation in the caller's process, with no HTTP."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Generator, Mapping, Sequence
+from typing import Any, cast
+
+from radixserve.models.files import fetch_metadata
+from radixserve.scheduler.messages import Abort, Flush, Flushed
+from radixserve.scheduler.startup import start_scheduler
+from radixserve.server.options import TextOptions
+from radixserve.server.text.completion import Completion, join_parts
+from radixserve.server.text.generation import Generation
+from radixserve.server.text.intake import Intake, Prompt
+from radixserve.server.text.params import SamplingParams
+from radixserve.server.text.tokenizer import Message, Tokenizer
+
+Prompts = Prompt | Sequence[Prompt]
+Conversations = Sequence[Message] | Sequence[Sequence[Message]]
+
+
+class LLM:
+    """A model with the server's scheduler and cache. Threads may share one, and are batched together.
+
+    `model` is a hub id or a folder, and `options` are the server's flags as keywords. Raises
+    LoadError if it cannot be loaded. An invalid request raises ValueError.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        settings, name = TextOptions(**options), os.fspath(model)
+        folder = fetch_metadata(name)
+        self._scheduler, ready = start_scheduler(name, folder, settings)
+        self._intake = Intake(Tokenizer(folder, settings.chat_template, settings.trust_remote_code), ready)
+        self._lock = threading.Lock()
+        self._open: dict[int, tuple[Generation, deque[Completion]]] = {}
+        self._abandoned: deque[int] = deque()
+
+    def generate(self, prompts: Prompts, params: SamplingParams | None = None) -> list[Completion]:
+        """Continue one prompt or many, each text or token ids. The answers come in their order."""
+        return join_parts(self._run(self._intake.completions(prompts, params or SamplingParams(), False)))
+
+    def chat(self, messages: Conversations, params: SamplingParams | None = None) -> list[Completion]:
+        """Answer one conversation or many."""
+        return join_parts(self._run(self._chats(messages, params, False)))
+
+    def stream(self, prompts: Prompts, params: SamplingParams | None = None) -> Generator[Completion]:
+        """As `generate`, in parts as they are written. Closing it stops the work."""
+        return self._run(self._intake.completions(prompts, params or SamplingParams(), True))
+
+    def stream_chat(self, messages: Conversations, params: SamplingParams | None = None) -> Generator[Completion]:
+        """As `chat`, in parts as they are written. Closing it stops the work."""
+        return self._run(self._chats(messages, params, True))
+
+    def flush_cache(self) -> bool:
+        """Forget every cached prefix. False, with no change, while a request is running."""
+        with self._lock:
+            self._abort_abandoned()
+            return self._scheduler.handle(Flush(0)) == [Flushed(0, True)]
+
+    def _chats(self, messages: Conversations, params: SamplingParams | None, stream: bool) -> list[Generation]:
+        one = not messages or isinstance(messages[0], Mapping)
+        conversations = cast(Sequence[Sequence[Message]], [messages] if one else messages)
+        return self._intake.chats(conversations, params or SamplingParams(), stream)
+
+    def _run(self, generations: list[Generation]) -> Generator[Completion]:
+        inbox: deque[Completion] = deque()
+        unfinished = len(generations)
+        try:
+            with self._lock:
+                for generation in generations:
+                    self._open[generation.request.id] = generation, inbox
+                    self._scheduler.handle(generation.request)
+            while unfinished:
+                with self._lock:
+                    if not inbox:
+                        self._step()
+                while inbox:
+                    unfinished -= inbox[0].finish_reason is not None
+                    yield inbox.popleft()
+        finally:
+            # The garbage collector may close a stream in the middle of a step, so this takes no lock.
+            self._abandoned.extend(generation.request.id for generation in generations if unfinished)
+
+    def _step(self) -> None:
+        self._abort_abandoned()
+        for output in self._scheduler.step():
+            generation, inbox = self._open[output.id]
+            inbox.append(part := generation.advance(output))
+            if part.finish_reason:
+                self._abort(output.id)
+
+    def _abort_abandoned(self) -> None:
+        while self._abandoned:
+            self._abort(self._abandoned.popleft())
+
+    def _abort(self, request_id: int) -> None:
+        self._open.pop(request_id, None)
+        self._scheduler.handle(Abort(request_id))

@@ -1,0 +1,1 @@
+"""Admits, batches and retires requests. It sees token ids, and neither text nor tensors."""

@@ -1,0 +1,69 @@
+"""What the front end and the scheduler tell each other."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from radixserve.engine.step import TokenScore
+
+FinishReason = Literal["stop", "length"]
+
+
+class Generate(Struct, tag=True):
+    """Sent again with the `output` so far, a request goes on with the tokens it would have had."""
+
+    id: int
+    prompt: list[int]
+    max_tokens: int  # `output` included
+    output: list[int] = []
+    seed: int = 0
+    temperature: float = 0
+    top_k: int = 0
+    top_p: float = 1
+    min_p: float = 0
+    stop_ids: list[int] = []
+    top_logprobs: int | None = None  # None for no log-probabilities at all
+    score_prompt: bool = False
+    namespace: str | None = None
+    stream: bool = True  # if not, the front end is woken only at the end
+
+
+class Abort(Struct, tag=True):
+    id: int
+
+
+class Flush(Struct, tag=True):
+    id: int
+
+
+class Output(Struct, tag=True):
+    """A request's tokens since its last Output."""
+
+    id: int
+    cached_tokens: int = 0
+    tokens: list[int] = []
+    scores: list[TokenScore] = []
+    prompt_scores: list[TokenScore] = []  # from the prompt's second token on, in the first Output
+    finish: FinishReason | None = None
+
+
+class Flushed(Struct, tag=True):
+    id: int
+    flushed: bool
+
+
+class Ready(Struct, tag=True):
+    """What the front end must know to send only requests that can run."""
+
+    vocab: int
+    context: int
+    pool_slots: int
+    eos_ids: list[int]
+
+
+class Failed(Struct, tag=True):
+    message: str
+
+
+Command = Generate | Abort | Flush
+Reply = Output | Flushed

@@ -1,0 +1,77 @@
+"""The scheduler as a process: `python -m radixserve.scheduler.process`, with a Launch on standard input."""
+
+import gc
+import logging
+import os
+import sys
+import threading
+from pathlib import Path
+
+import zmq
+from msgspec import Struct, json, msgpack
+
+from radixserve.errors import LoadError
+from radixserve.scheduler.messages import Command, Failed, Reply
+from radixserve.scheduler.options import Options
+from radixserve.scheduler.scheduler import Scheduler
+
+
+class Launch(Struct):
+    address: str
+    model: str
+    folder: str
+    options: Options
+
+
+def configure_logging() -> None:
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("radixserve").setLevel(logging.INFO)
+
+
+def open_socket(context: zmq.Context[zmq.Socket[bytes]]) -> zmq.Socket[bytes]:
+    """One end of the link. Its queues are unbounded, so neither side ever blocks on a send."""
+    socket = context.socket(zmq.PAIR)
+    socket.hwm, socket.linger = 0, 0
+    return socket
+
+
+def serve(scheduler: Scheduler, socket: zmq.Socket[bytes]) -> None:
+    decoder: msgpack.Decoder[list[Command]] = msgpack.Decoder(list[Command])
+    while True:
+        replies: list[Reply] = []
+        while not (scheduler.busy or replies) or socket.poll(0):
+            for command in decoder.decode(socket.recv()):
+                replies += scheduler.handle(command)
+        if scheduler.busy:
+            replies += scheduler.step()
+        if replies:
+            socket.send(msgpack.encode(replies))
+
+
+def _exit_with_parent() -> None:
+    """The parent holds our standard input open, so it closes however the parent dies."""
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(0)
+
+
+def main() -> None:
+    launch = json.decode(sys.stdin.buffer.readline(), type=Launch)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    configure_logging()
+    socket = open_socket(zmq.Context())
+    socket.connect(launch.address)
+    from radixserve.scheduler.startup import start_scheduler  # The front end imports this module too.
+
+    try:
+        scheduler, ready = start_scheduler(launch.model, Path(launch.folder), launch.options)
+    except LoadError as error:
+        socket.send(msgpack.encode(Failed(str(error))))
+        threading.Event().wait()  # for the parent to read that, and leave
+    else:
+        gc.freeze()  # or each full collection would pause the streams to walk torch's objects
+        socket.send(msgpack.encode(ready))
+        serve(scheduler, socket)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,133 @@
+"""The front end's side of the scheduler process."""
+
+import asyncio
+import contextlib
+import sys
+import tempfile
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from pathlib import Path
+from subprocess import PIPE, Popen
+from typing import TYPE_CHECKING
+
+import zmq
+import zmq.asyncio
+from msgspec import json, msgpack
+
+from radixserve.errors import LoadError
+from radixserve.scheduler.messages import Abort, Command, Failed, Flush, Flushed, Output, Ready, Reply
+from radixserve.scheduler.options import Options
+from radixserve.scheduler.process import Launch, open_socket
+from radixserve.server.text.completion import Completion
+
+if TYPE_CHECKING:  # It imports transformers, which must wait until the scheduler process has started.
+    from radixserve.server.text.generation import Generation
+
+EXIT_POLL_MS = 200
+
+
+class SchedulerGone(Exception):
+    """The scheduler process has ended."""
+
+
+class SchedulerLink:
+    def __init__(self, process: Popen[bytes], socket: zmq.Socket[bytes]) -> None:
+        self._process, self._loading_socket = process, socket
+        # Once the loop runs, all traffic must pass through this, or a send can swallow a wake-up.
+        self._socket = zmq.asyncio.Socket.from_socket(socket)
+        self._inboxes: dict[int, asyncio.Queue[Reply | None]] = {}
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def wait_until_ready(self) -> Ready:
+        while not self._loading_socket.poll(EXIT_POLL_MS):
+            if not self.alive:
+                raise LoadError(f"{self._gone()} It was still loading the model.")
+        message: Ready | Failed = msgpack.Decoder(Ready | Failed).decode(self._loading_socket.recv())
+        if isinstance(message, Failed):
+            raise LoadError(message.message)
+        return message
+
+    async def deliver(self) -> None:
+        """Hand replies to whoever waits for them. When the scheduler ends, tell them all, and raise."""
+        decoder: msgpack.Decoder[list[Reply]] = msgpack.Decoder(list[Reply])
+        while self.alive:
+            if await self._socket.poll(EXIT_POLL_MS):
+                for reply in decoder.decode(await self._socket.recv()):
+                    if inbox := self._inboxes.get(reply.id):
+                        inbox.put_nowait(reply)
+        for inbox in self._inboxes.values():
+            inbox.put_nowait(None)
+        raise self._gone()
+
+    async def generate(self, generations: Sequence["Generation"]) -> AsyncGenerator[Completion]:
+        """The parts of all answers, as they come. Closing this early aborts what is unfinished."""
+        unfinished = {generation.request.id: generation for generation in generations}
+        try:
+            with self._exchange([generation.request for generation in generations]) as inbox:
+                while unfinished:
+                    output = await self._next(inbox)
+                    if isinstance(output, Output) and output.id in unfinished:
+                        part = unfinished[output.id].advance(output)
+                        if part.finish_reason:
+                            del unfinished[output.id]
+                            if not output.finish:
+                                self._send([Abort(output.id)])
+                        yield part
+        finally:
+            if unfinished:
+                self._send([Abort(request_id) for request_id in unfinished])
+
+    async def flush(self, request_id: int) -> bool:
+        with self._exchange([Flush(request_id)]) as inbox:
+            reply = await self._next(inbox)
+            return isinstance(reply, Flushed) and reply.flushed
+
+    @contextlib.contextmanager
+    def _exchange(self, commands: Sequence[Command]) -> Iterator[asyncio.Queue[Reply | None]]:
+        if not self.alive:
+            raise self._gone()
+        inbox: asyncio.Queue[Reply | None] = asyncio.Queue()
+        self._send(commands)
+        self._inboxes |= {command.id: inbox for command in commands}
+        try:
+            yield inbox
+        finally:
+            for command in commands:
+                del self._inboxes[command.id]
+
+    async def _next(self, inbox: asyncio.Queue[Reply | None]) -> Reply:
+        if (reply := await inbox.get()) is None:
+            raise self._gone()
+        return reply
+
+    def _send(self, commands: Sequence[Command]) -> None:
+        self._socket.send(msgpack.encode(commands))  # Queued at once and in order, so not awaited.
+
+    def _gone(self) -> SchedulerGone:
+        code = self._process.returncode
+        cause = f"signal {-code}" if code < 0 else f"status {code}"
+        hint = " The usual cause is a lack of memory: lower --mem-fraction-static." if code == -9 else ""
+        return SchedulerGone(f"The scheduler process ended with {cause}.{hint}")
+
+
+@contextlib.contextmanager
+def launch_scheduler(model: str, folder: Path, options: Options) -> Iterator[SchedulerLink]:
+    """Start the process, behind a socket in a folder that only this user can enter."""
+    with (
+        tempfile.TemporaryDirectory(prefix="radixserve-") as private,
+        zmq.Context() as context,
+        open_socket(context) as socket,
+    ):
+        launch = Launch(f"ipc://{private}/socket", model, str(folder), options)
+        socket.bind(launch.address)
+        # In a process group of its own, it does not get the terminal's Ctrl-C: we end it.
+        command = [sys.executable, "-P", "-m", "radixserve.scheduler.process"]
+        with Popen(command, stdin=PIPE, bufsize=0, process_group=0) as process:
+            try:
+                assert process.stdin
+                process.stdin.write(json.encode(launch) + b"\n")
+                yield SchedulerLink(process, socket)
+            finally:
+                process.kill()

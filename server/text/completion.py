@@ -1,0 +1,64 @@
+"""What a request gives back."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from radixserve.scheduler.messages import FinishReason
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class TokenLogprob:
+    """The model's own log-probability of a token, before temperature and filters.
+
+    It is None for the first token of a prompt. `top` has the likeliest tokens at that position.
+    """
+
+    token_id: int
+    utf8: bytes  # may be part of a character
+    logprob: float | None
+    offset: int  # characters of the answer's text before it
+    top: tuple[TokenLogprob, ...] = ()
+
+    @property
+    def token(self) -> str:
+        return self.utf8.decode(errors="backslashreplace")
+
+
+@dataclass(kw_only=True, slots=True)
+class Completion:
+    """An answer, or in a stream the part of it that is new. Only its last part has a `finish_reason`.
+
+    `index` counts through the prompts, and through the `n` answers to each. `token_ids` are the
+    generated tokens. `cached_tokens` of the `prompt_tokens` were not computed again.
+    """
+
+    index: int
+    prompt_tokens: int
+    cached_tokens: int
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[TokenLogprob] | None = None
+    finish_reason: FinishReason | None = None
+
+
+def join_parts(parts: Iterable[Completion]) -> list[Completion]:
+    """Whole answers from the parts of a stream, in order of index."""
+    by_index: dict[int, list[Completion]] = {}
+    for part in parts:
+        by_index.setdefault(part.index, []).append(part)
+    return [
+        Completion(
+            index=index,
+            prompt_tokens=mine[-1].prompt_tokens,
+            cached_tokens=mine[-1].cached_tokens,
+            text="".join(part.text for part in mine),
+            token_ids=[token for part in mine for token in part.token_ids],
+            logprobs=None
+            if mine[0].logprobs is None
+            else [lp for part in mine for lp in part.logprobs or ()],
+            finish_reason=mine[-1].finish_reason,
+        )
+        for index, mine in sorted(by_index.items())
+    ]

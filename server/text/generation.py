@@ -1,0 +1,73 @@
+"""Turns one request's tokens into text as they come."""
+
+import codecs
+from collections.abc import Iterator
+
+from radixserve.engine.step import TokenScore
+from radixserve.scheduler.messages import Generate, Output
+from radixserve.server.text.completion import Completion, TokenLogprob
+from radixserve.server.text.params import SamplingParams
+from radixserve.server.text.stops import StopScanner
+from radixserve.server.text.tokenizer import Tokenizer
+
+Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+class Generation:
+    """`echo` is the text to put before the answer, if the prompt is to be echoed."""
+
+    def __init__(
+        self, request: Generate, index: int, params: SamplingParams, tokenizer: Tokenizer, echo: str | None
+    ) -> None:
+        self.request = request
+        self._index, self._tokenizer, self._echo = index, tokenizer, echo
+        self._utf8 = Utf8Decoder("replace")
+        self._stops = StopScanner(params.stops)
+        self._offset = len(echo or "")
+
+    def advance(self, output: Output) -> Completion:
+        """The answer's new part. If that finishes it and `output` did not, the request must be aborted."""
+        request, stops = self.request, self._stops
+        part = Completion(
+            index=self._index, prompt_tokens=len(request.prompt), cached_tokens=output.cached_tokens
+        )
+        part.logprobs = None if request.top_logprobs is None else []
+        if self._echo is not None:
+            part.text, self._echo = self._echo, None
+            if request.score_prompt:
+                part.logprobs = list(self._prompt_logprobs(part.text, output.prompt_scores))
+
+        for i, token in enumerate(output.tokens):
+            part.token_ids.append(token)
+            if part.logprobs is not None:
+                part.logprobs.append(self._logprob(token, output.scores[i], self._offset))
+            if token not in self._tokenizer.special_ids and token not in request.stop_ids:
+                piece = self._utf8.decode(self._tokenizer.token_bytes(token))
+                self._offset += len(piece)
+                part.text += stops.feed(piece)
+            if stops.stopped:
+                break
+        if output.finish and not stops.stopped:
+            part.text += stops.feed(self._utf8.decode(b"", final=True)) + stops.release()
+        part.finish_reason = "stop" if stops.stopped else output.finish
+        return part
+
+    def _prompt_logprobs(self, text: str, scores: list[TokenScore]) -> Iterator[TokenLogprob]:
+        utf8, offset = Utf8Decoder("replace"), 0
+        for token, score in zip(self.request.prompt, [None, *scores], strict=True):
+            yield self._logprob(token, score, offset)
+            piece = utf8.decode(self._tokenizer.token_bytes(token))
+            # A special token that the tokenizer added is not in the text.
+            if token not in self._tokenizer.special_ids or text.startswith(piece, offset):
+                offset += len(piece)
+
+    def _logprob(self, token: int, score: TokenScore | None, offset: int) -> TokenLogprob:
+        def entry(token: int, logprob: float | None, *top: TokenLogprob) -> TokenLogprob:
+            utf8 = self._tokenizer.token_bytes(token)
+            return TokenLogprob(token_id=token, utf8=utf8, logprob=logprob, offset=offset, top=top)
+
+        return (
+            entry(token, score.logprob, *(entry(*pair) for pair in score.top))
+            if score
+            else entry(token, None)
+        )

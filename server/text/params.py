@@ -1,0 +1,68 @@
+"""How a caller wants text generated."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from radixserve.errors import RequestError
+
+MAX_LOGPROBS = 20
+MAX_CHOICES = 2048
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 1024
+MAX_SALT_LENGTH = 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """Raises ValueError for a value out of range.
+
+    `top_k` of 0 or -1 keeps every token. `max_tokens` of None fills the context. `logprobs` is the
+    number of alternatives to report beside each token. `echo` puts the prompt, and its
+    log-probabilities, before the answer. Requests share a cache only if their `cache_salt` is equal.
+    """
+
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    seed: int | None = None
+    stop: str | Sequence[str] = ()
+    max_tokens: int | None = None
+    ignore_eos: bool = False
+    logprobs: int | None = None
+    echo: bool = False
+    n: int = 1
+    cache_salt: str | None = None
+
+    def __post_init__(self) -> None:
+        _check("temperature", self.temperature, float, 0, 100)
+        _check("top_p", self.top_p, float, 0, 1)
+        _check("min_p", self.min_p, float, 0, 1)
+        _check("top_k", self.top_k, int, -1, math.inf)
+        _check("n", self.n, int, 1, MAX_CHOICES)
+        _check("seed", self.seed or 0, int, -math.inf, math.inf)
+        _check("max_tokens", self.max_tokens or 0, int, 0, math.inf)
+        _check("logprobs", self.logprobs or 0, int, 0, MAX_LOGPROBS)
+        stops = self.stops
+        if len(stops) > MAX_STOPS or not all(isinstance(s, str) and len(s) <= MAX_STOP_LENGTH for s in stops):
+            raise RequestError(
+                f"stop takes up to {MAX_STOPS} strings, of up to {MAX_STOP_LENGTH:,} characters each.", "stop"
+            )
+        if len(self.cache_salt or "") > MAX_SALT_LENGTH:
+            raise RequestError(f"cache_salt takes up to {MAX_SALT_LENGTH:,} characters.", "cache_salt")
+
+    @property
+    def stops(self) -> list[str]:
+        """`stop` as a list, without empty strings."""
+        return [stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop or ()) if stop]
+
+
+def _check(name: str, value: float, kind: type, low: float, high: float) -> None:
+    if not isinstance(value, int | kind):
+        raise RequestError(
+            f"{name} must be {'an integer' if kind is int else 'a number'}, not {value!r}.", name
+        )
+    if not low <= value <= high:
+        bounds = f"at least {low}" if high == math.inf else f"between {low} and {high:,}"
+        raise RequestError(f"{name} must be {bounds}, not {value}.", name)

@@ -1,0 +1,38 @@
+"""Finds stop strings in text that arrives in pieces."""
+
+from collections.abc import Sequence
+
+
+class StopScanner:
+    """Holds back text that may yet become a stop string. Any split of a text gives the same result."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self._held = ""
+        self.stopped = False
+
+    def feed(self, piece: str) -> str:
+        """The text that is now known to come before any stop."""
+        text = self._held + piece
+        # The first stop to be complete wins, as it would if the text came a character at a time.
+        found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
+        if found:
+            self.stopped, self._held = True, ""
+            return text[: min(found)[1]]
+        safe = min((_partial_start(text, stop) for stop in self._stops), default=len(text))
+        self._held = text[safe:]
+        return text[:safe]
+
+    def release(self) -> str:
+        """What is still held when the text ends."""
+        held, self._held = self._held, ""
+        return held
+
+
+def _partial_start(text: str, stop: str) -> int:
+    """Where the longest ending of `text` that begins `stop` starts."""
+    at = max(len(text) - len(stop), -1)
+    while (at := text.find(stop[0], at + 1)) >= 0:
+        if stop.startswith(text[at:]):
+            return at
+    return len(text)

@@ -1,0 +1,100 @@
+"""Text to tokens, tokens to bytes, and conversations to text."""
+
+import functools
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from radixserve.errors import LoadError, RequestError
+
+Message = Mapping[str, Any]
+
+# Byte-level BPE spells printable bytes as themselves, and the others, in order, from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_OTHERS = [byte for byte in range(0x100) if byte not in _PRINTABLE]
+_UNSPELL = {0x100 + i: byte for i, byte in enumerate(_OTHERS)}
+_BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+class Tokenizer:
+    def __init__(
+        self, folder: Path, chat_template: str | None = None, trust_remote_code: bool = False
+    ) -> None:
+        if not any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+            raise LoadError(f"{folder} has no tokenizer.json.")
+        try:
+            self._hf: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+            self._backend = self._hf.backend_tokenizer
+        except Exception as error:  # tokenizers raises bare Exceptions.
+            raise LoadError(
+                f"Cannot load the tokenizer in {folder}: {' '.join(str(error).split())}"
+            ) from error
+        if chat_template:
+            try:
+                self._hf.chat_template = Path(chat_template).expanduser().read_text("utf-8-sig")
+            except (OSError, ValueError) as error:
+                raise LoadError(f"--chat-template must be a Jinja file in UTF-8: {error}") from error
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._added = self._backend.get_added_tokens_decoder()
+        self._byte_level = "ByteLevel" in str(self._backend.decoder)
+        self.eos_id: int | None = self._hf.eos_token_id
+        self.special_ids = frozenset(token_id for token_id, token in self._added.items() if token.special)
+        self.longest_token = max(map(len, self._backend.get_vocab()))
+        self.token_bytes = functools.cache(self._token_bytes)
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RequestError(f"The prompt is not valid Unicode: {error}.", "prompt") from error
+        # Unlike encode, this lets other threads run.
+        ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return ids
+
+    def render(self, messages: Sequence[Message]) -> str:
+        """A conversation in the model's own template, ready for the assistant's turn."""
+        template = self._hf.chat_template
+        if not template:
+            raise RequestError(
+                "The model has no chat template. Use completions, or --chat-template.", "messages"
+            )
+        if not messages:
+            raise RequestError("messages must hold at least one message.", "messages")
+        plain = [_plain(message, "developer" in str(template)) for message in messages]
+        try:
+            return str(self._hf.apply_chat_template(plain, tokenize=False, add_generation_prompt=True))
+        except Exception as error:  # A template is a program, and fails like one on what it does not expect.
+            raise RequestError(f"The chat template refused the messages: {error}", "messages") from error
+
+    def _token_bytes(self, token_id: int) -> bytes:
+        """A token may be part of a character. Ids that only pad the model's vocabulary are empty."""
+        piece: str = self._backend.id_to_token(token_id) or ""
+        if token_id in self._added:
+            return piece.encode()
+        if self._byte_level:
+            return piece.translate(_UNSPELL).encode("latin-1", "replace")
+        byte = _BYTE_PIECE.fullmatch(piece)
+        return bytes.fromhex(byte[1]) if byte else piece.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
+
+
+def _plain(message: Message, knows_developer: bool) -> Message:
+    """A message as templates expect it: its content a string, in a role that the template has."""
+    role, content = message.get("role"), message.get("content") or ""
+    if not isinstance(content, str):
+        for part in content:
+            if part.get("type") != "text" or not isinstance(part.get("text"), str):
+                raise RequestError(
+                    f"A content part of type {part.get('type')!r} is not supported. Each must have "
+                    "the type 'text' and a text string.",
+                    "messages",
+                )
+        content = "".join(part["text"] for part in content)
+    return {
+        **message,
+        "role": "system" if role == "developer" and not knows_developer else role,
+        "content": content,
+    }
