@@ -69,7 +69,7 @@ class RadixCache(BasePrefixCache):
     def drop(self, key: RadixKey) -> bool:
         tree = self._tree
         top, matched = tree.walk(tree.root, key.namespace, bytes(key))
-        if matched < len(key.token_ids):
+        if matched < len(key.token_ids) or not matched:
             return True
         doomed = list(top.subtree())
         if any(node.locks for node in doomed):

@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import AutoConfig
 
-from radixserve.errors import LoadError
+from radixserve.errors import LoadError, load_errors
 from radixserve.models.files import read_json
 
 
@@ -45,6 +45,24 @@ class ModelConfig:
     eos_ids: frozenset[int]
 
 
+SIZES = (
+    "hidden_size",
+    "intermediate_size",
+    "max_position_embeddings",
+    "num_attention_heads",
+    "num_hidden_layers",
+    "num_key_value_heads",
+    "vocab_size",
+)
+
+
+def transformers_config(folder: Path) -> Any:
+    """transformers knows each family's defaults, and both spellings of the RoPE settings."""
+    raw = read_json(folder / "config.json")
+    with load_errors(f"{folder / 'config.json'} is invalid"):
+        return AutoConfig.for_model(raw.pop("model_type", "(none)"), **raw)
+
+
 def load_config(folder: Path) -> ModelConfig:
     raw = read_json(folder / "config.json")
     architecture = str((raw.get("architectures") or ["A model with no architectures field"])[0])
@@ -52,12 +70,10 @@ def load_config(folder: Path) -> ModelConfig:
         raise LoadError(f"{architecture} is not supported. These are: {', '.join(FAMILIES)}.")
     if raw.get("quantization_config"):
         raise LoadError("Quantized checkpoints are not supported. Use the model's 16-bit release.")
-    try:
-        # transformers knows each family's defaults, and both spellings of the RoPE settings.
-        hf = AutoConfig.for_model(**raw)
-        family = FAMILIES[architecture](hf)
-    except Exception as error:  # Its validation raises many kinds.
-        raise LoadError(f"{folder / 'config.json'} is invalid: {' '.join(str(error).split())}") from error
+    hf = transformers_config(folder)
+    for name in SIZES:
+        if getattr(hf, name, 0) <= 0:
+            raise LoadError(f"{name} in {folder / 'config.json'} must be above 0.")
     if hf.hidden_act != "silu":
         raise LoadError(f"The activation {hf.hidden_act} is not supported, only silu.")
     if "sliding_attention" in (getattr(hf, "layer_types", None) or ()):
@@ -70,7 +86,7 @@ def load_config(folder: Path) -> ModelConfig:
         listed = source.get("eos_token_id")
         eos_ids.update([listed] if isinstance(listed, int) else listed or ())
     return ModelConfig(
-        family=family,
+        family=FAMILIES[architecture](hf),
         layers=hf.num_hidden_layers,
         hidden=hf.hidden_size,
         intermediate=hf.intermediate_size,

@@ -6,7 +6,7 @@ from typing import Any
 
 from huggingface_hub import snapshot_download
 
-from radixserve.errors import LoadError
+from radixserve.errors import LoadError, load_errors
 
 METADATA = ["*.json", "*.jinja", "*.txt", "*.model", "*.py"]
 WEIGHTS = "model.safetensors"
@@ -33,10 +33,8 @@ def fetch_weights(model: str, metadata: Path) -> list[Path]:
 
 def read_json(file: Path) -> dict[str, Any]:
     """A file's object, or an empty one if there is no such file."""
-    try:
+    with load_errors(f"Cannot read {file}"):
         content = json.loads(file.read_bytes()) if file.exists() else {}
-    except (OSError, ValueError) as error:
-        raise LoadError(f"Cannot read {file}: {error}") from error
     if not isinstance(content, dict):
         raise LoadError(f"{file} must hold a JSON object.")
     return content
@@ -45,8 +43,5 @@ def read_json(file: Path) -> dict[str, Any]:
 def _fetch(model: str, patterns: list[str]) -> Path:
     if (folder := Path(model).expanduser()).is_dir():
         return folder
-    try:
+    with load_errors(f"{model} is not a folder, and the hub did not give it"):
         return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"]))
-    except Exception as error:  # The hub's and its HTTP client's errors have no common base.
-        reason = " ".join(str(error).split())
-        raise LoadError(f"{model} is not a folder, and the hub did not give it: {reason}") from error

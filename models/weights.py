@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Protocol
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import Tensor
 
-from radixserve.errors import LoadError
+from radixserve.errors import LoadError, load_errors
 
 
 class Weights(Protocol):
@@ -22,13 +22,11 @@ class Safetensors:
     def __init__(self, files: list[Path]) -> None:
         self._files: dict[str, Path] = {}
         for file in files:
-            try:
-                with safe_open(file, "pt") as content:
-                    self._files |= dict.fromkeys(content.keys(), file)
-            except (SafetensorError, OSError) as error:
-                raise LoadError(
-                    f"{file} is not a whole safetensors file ({error}). Download it again."
-                ) from error
+            with (
+                load_errors(f"{file} is damaged, or was not downloaded whole"),
+                safe_open(file, "pt") as content,
+            ):
+                self._files |= dict.fromkeys(content.keys(), file)
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         if name not in self._files:

@@ -1,5 +1,8 @@
 """The errors that are the user's to fix. Each is shown as its message alone."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class LoadError(Exception):
     """The model cannot be served with these files and options."""
@@ -12,3 +15,14 @@ class RequestError(ValueError):
         super().__init__(message)
         self.param = param
         self.code = code
+
+
+@contextmanager
+def load_errors(context: str) -> Iterator[None]:
+    """Report a library's failure on the user's files in one line. Their errors have no common base."""
+    try:
+        yield
+    except LoadError:
+        raise
+    except Exception as error:
+        raise LoadError(f"{context}: {' '.join(str(error).split())}") from error

@@ -8,7 +8,8 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
-from radixserve.errors import LoadError, RequestError
+from radixserve.errors import LoadError, RequestError, load_errors
+from radixserve.models.config import transformers_config
 
 Message = Mapping[str, Any]
 
@@ -25,18 +26,14 @@ class Tokenizer:
     ) -> None:
         if not any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
             raise LoadError(f"{folder} has no tokenizer.json.")
-        try:
-            self._hf: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        with load_errors(f"Cannot load the tokenizer in {folder}"):
+            self._hf: Any = AutoTokenizer.from_pretrained(
+                folder, config=transformers_config(folder), trust_remote_code=trust_remote_code
+            )
             self._backend = self._hf.backend_tokenizer
-        except Exception as error:  # tokenizers raises bare Exceptions.
-            raise LoadError(
-                f"Cannot load the tokenizer in {folder}: {' '.join(str(error).split())}"
-            ) from error
         if chat_template:
-            try:
+            with load_errors("--chat-template must be a Jinja file in UTF-8"):
                 self._hf.chat_template = Path(chat_template).expanduser().read_text("utf-8-sig")
-            except (OSError, ValueError) as error:
-                raise LoadError(f"--chat-template must be a Jinja file in UTF-8: {error}") from error
         self._backend.no_truncation()
         self._backend.no_padding()
         self._added = self._backend.get_added_tokens_decoder()

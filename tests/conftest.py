@@ -1,0 +1,41 @@
+import functools
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from radixserve.models.files import fetch_metadata, fetch_weights
+from tests import checkpoints
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a family's random checkpoint."""
+
+    @functools.cache
+    def folder(family="llama3"):
+        return checkpoints.save(checkpoints.random_model(family), tmp_path_factory.mktemp(family))
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def scripted(tmp_path_factory):
+    scripts = [[*b"1ok END!x", checkpoints.EOS], [*"2🦉森".encode(), checkpoints.END_OF_TURN]]
+    return checkpoints.save_scripted(tmp_path_factory.mktemp("scripted"), scripts)
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    return fetch_weights(checkpoints.SMOLLM, fetch_metadata(checkpoints.SMOLLM))[0].parent
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = Path(__file__).parents[2] / "shared"
+    if not (folder / "models").is_dir():
+        pytest.skip("needs the published configs and templates in ../shared")
+    return folder

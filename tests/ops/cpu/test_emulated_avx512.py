@@ -1,0 +1,36 @@
+"""Runs the AVX-512 kernels' source on a processor without them, so that it is tested everywhere."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from radixserve.ops.cpu import _core
+
+HERE = Path(__file__).parent
+ROOT = HERE.parents[2]
+
+
+@pytest.mark.skipif(
+    "avx512_bf16" in _core.instruction_sets() or "avx2" not in _core.instruction_sets(),
+    reason="only for processors that have AVX2 but not all of AVX-512",
+)
+def test_the_avx512_kernels_pass_with_emulated_intrinsics(tmp_path):
+    for name in ("radixserve", "ops/cpu/csrc"):
+        shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("*.so"))
+    flags = f'"-O1", "-Wno-psabi", "-include{HERE}/emulated_avx512.h"'
+    script = re.sub(r'"-mavx512\w+", ', "", (ROOT / "setup.py").read_text()).replace('"-O3"', flags)
+    script = script.replace('"-fvisibility=hidden"', '"-fvisibility=hidden", "-mavx2", "-mfma"')
+    (tmp_path / "setup.py").write_text(script)
+    subprocess.run([sys.executable, "setup.py", "-q", "build_ext", "--inplace"], cwd=tmp_path, check=True)
+
+    tests = shutil.copy(HERE / "test_kernels.py", tmp_path)
+    run = [sys.executable, "-m", "pytest", "-q", "-k", "avx512", tests]
+    result = subprocess.run(
+        run, cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(tmp_path)}, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stdout

@@ -1,0 +1,252 @@
+"""Every instruction set that this processor has, against the reference and against itself."""
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+from radixserve.ops.base import Heads, Norm
+from radixserve.ops.batch import Batch, Sampling, SlotTable
+from radixserve.ops.cpu import CpuOps, _core
+from radixserve.ops.reference import ReferenceOps
+
+
+@pytest.fixture(params=_core.instruction_sets())
+def isa(request):
+    torch.manual_seed(0)
+    return request.param
+
+
+@pytest.fixture(params=[torch.bfloat16, torch.float32], ids=str)
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture
+def ops(isa, dtype):
+    return CpuOps(dtype, isa, 3)
+
+
+@pytest.fixture
+def reference(dtype):
+    return ReferenceOps(torch.device("cpu"), dtype)
+
+
+def ints(values):
+    return np.array(list(values), np.int32)
+
+
+def batch_of(sequences, outputs=(), share=True):
+    """`sequences` has each one's slots, and the position at which this step starts."""
+    rows = [list(slots) for slots, _ in sequences]
+    shared = [0] + [
+        share * next((i for i, (a, b) in enumerate(zip(x, y, strict=False)) if a != b), min(len(x), len(y)))
+        for x, y in zip(rows, rows[1:], strict=False)
+    ]
+    starts = np.cumsum([0, *map(len, rows[:-1])])
+    table = SlotTable(ints(slot for row in rows for slot in row), ints(starts), ints(shared))
+    tokens = [(s, p) for s, (slots, start) in enumerate(sequences) for p in range(start, len(slots))]
+    positions = ints(p for _, p in tokens)
+    return Batch(positions, positions, ints(s for s, _ in tokens), ints(outputs), {"full": table})
+
+
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (33, 7), (64, 256), (200, 301)])
+def test_linear_matches_the_reference(ops, reference, isa, dtype, inputs, outputs, gated):
+    weight = torch.randn(outputs * (1 + gated), inputs) / inputs**0.5
+    bias, norm = torch.randn(len(weight)), Norm(torch.rand(inputs) + 0.5, 1e-5)
+    tolerance = 4e-2 if "bf16" in isa and dtype == torch.bfloat16 else 2e-5
+    for rows in (1, 2, 3, 4, 5, 6, 7, 97, 200):
+        x, residual = torch.randn(rows, inputs), torch.randn(rows, outputs)
+        for b, extras in ((None, {}), (bias, {"norm": norm, "residual": residual})):
+            got, expected = (o.linear(x, o.pack(weight, b, gated=gated), **extras) for o in (ops, reference))
+            assert_close(got, expected, atol=tolerance, rtol=tolerance)
+
+
+def test_silu_holds_at_extremes(ops):
+    gates = torch.tensor([-3e4, -100, -20, -1, 0, 1, 20, 100, 3e4]).bfloat16().float()
+    got = ops.linear(torch.ones(1, 1), ops.pack(torch.cat([gates, torch.ones(9)])[:, None], gated=True))
+    assert_close(got[0], torch.nn.functional.silu(gates), atol=1e-30, rtol=1e-5)
+
+
+def test_a_row_of_linear_has_the_same_bits_in_any_batch_on_any_threads(ops, isa, dtype):
+    weight, x, norm = torch.randn(330, 150), torch.randn(203, 150), Norm(torch.rand(150), 1e-5)
+    whole = ops.linear(x, ops.pack(weight, gated=True), norm=norm)
+    alone = CpuOps(dtype, isa, 1)
+    packed = alone.pack(weight, gated=True)
+    for size in (1, 2, 3, 4, 5, 6, 13):
+        assert torch.equal(
+            torch.cat([alone.linear(part, packed, norm=norm) for part in x.split(size)]), whole
+        )
+
+
+def test_embed_reads_the_packed_table(ops, dtype):
+    table, batch = torch.randn(77, 35), batch_of([(range(77), 0)])
+    assert torch.equal(ops.embed(ops.pack(table), batch), table.to(dtype).float())
+
+
+class Layer:
+    """An attention layer in which a slot's inputs are always the same."""
+
+    def __init__(self, ops, heads):
+        generator = torch.Generator().manual_seed(1)
+        self.ops, self.heads, self.store = ops, heads, ops.allocate_slots(heads, 1000)
+        self.qkv = torch.randn(1000, (heads.queries + 2 * heads.keys) * heads.dim, generator=generator)
+        self.frequencies = 0.7 ** torch.arange(heads.dim // 2)
+        self.norms = {
+            n: Norm(1 + torch.rand(heads.dim, generator=generator), 1e-6) for n in ("query_norm", "key_norm")
+        }
+
+    def run(self, sequences, outputs=None, share=True):
+        batch = batch_of(sequences, outputs or (), share)
+        qkv = self.qkv[[slot for slots, start in sequences for slot in slots[start:]]]
+        rotary = self.ops.rotary(self.frequencies, batch)
+        return self.ops.attention(
+            qkv, rotary, self.heads, self.store, batch, outputs_only=outputs is not None, **self.norms
+        )
+
+
+def nested_sequences():
+    """Scattered slots. All but the last share 70 tokens, and three of those share 200."""
+    slots = np.random.default_rng(0).permutation(1000).tolist()
+    outer, inner = slots[:70], slots[:200]
+    rows = [inner + slots[200:201], inner + slots[210:280], inner + slots[300:303], outer + slots[400:530]]
+    return inner, [*zip(rows, (200, 200, 200, 70), strict=True), (slots[600:665], 0)]
+
+
+HEADS = [Heads(9, 3, 64), Heads(2, 2, 128), Heads(7, 1, 20)]
+
+
+@pytest.mark.parametrize("heads", HEADS, ids=str)
+def test_attention_matches_the_reference(ops, reference, isa, dtype, heads):
+    prefix, sequences = nested_sequences()
+    results = []
+    for layer in (Layer(ops, heads), Layer(reference, heads)):
+        results.append(
+            [layer.run([(prefix, 0)]), layer.run(sequences), layer.run(sequences, [0, 5, 73, 268])]
+        )
+    # In bfloat16, a last-bit difference in a key can round it the other way.
+    tolerance = 1e-4 if dtype == torch.float32 else 4e-2 if "bf16" in isa else 5e-3
+    assert_close(*results, atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("heads", HEADS, ids=str)
+def test_attention_has_the_same_bits_shared_alone_chunked_and_decoded(ops, isa, dtype, heads):
+    prefix, sequences = nested_sequences()
+    layer = Layer(ops, heads)
+    layer.run([(prefix, 0)])
+    together = layer.run(sequences)
+    assert torch.equal(layer.run(sequences, share=False), together)
+    assert torch.equal(layer.run(sequences, [0, 73, 203]), together[[0, 73, 203]])
+    decoding = [(slots, len(slots) - 1) for slots, _ in sequences]
+    assert torch.equal(layer.run(decoding), together[[0, 70, 73, 203, 268]])
+    for chunk in (1, 63, 1000):
+        cold, rows = Layer(CpuOps(dtype, isa, 1), heads), []
+        for slots, start in sequences:
+            parts = [cold.run([(slots[: at + chunk], at)]) for at in range(0, len(slots), chunk)]
+            rows.append(torch.cat(parts)[start:])
+        assert torch.equal(torch.cat(rows), together)
+
+
+def test_a_shared_block_is_read_through_the_first_sequence_alone(ops):
+    prefix, layer = list(range(128)), Layer(ops, Heads(8, 8, 32))
+    layer.run([(prefix, 0)])
+    batch = batch_of([([*prefix, 500], 128), ([*prefix, 501], 128)])
+    arguments = layer.qkv[500:502], ops.rotary(layer.frequencies, batch), layer.heads, layer.store, batch
+    expected = ops.attention(*arguments)
+    batch.tables["full"].slots[129 : 129 + 128] = 999
+    assert torch.equal(ops.attention(*arguments), expected)
+
+
+def test_copied_slots_attend_like_their_source(ops):
+    layer = Layer(ops, HEADS[0])
+    expected = layer.run([([*range(100), 900], 0)])[-1:]
+    ops.copy_slots(layer.store, torch.arange(100), torch.arange(130, 230))
+    assert torch.equal(layer.run([([*range(130, 230), 900], 100)]), expected)
+
+
+def test_a_recording_replays_at_any_size_around_a_python_call(ops):
+    table, weight, seen = ops.pack(torch.randn(50, 20)), ops.pack(torch.randn(20, 20)), []
+
+    def double(x):
+        seen.append(len(x))
+        x *= 2
+
+    def forward(batch):
+        x = ops.embed(table, batch)
+        for _ in range(3):
+            x = ops.linear(x, weight, residual=x)
+        ops.call(double, x)
+        return ops.linear(ops.take_outputs(x, batch), weight)
+
+    replay = ops.compile(forward, 40)
+    for size, outputs in ((3, [2]), (40, [0, 7, 39]), (5, [])):
+        batch = batch_of([(range(size), 0)], outputs)
+        assert torch.equal(replay(batch), forward(batch))
+    assert seen == [3, 3, 40, 40, 5, 5]
+    with pytest.raises(ValueError, match="recorded for 40"):
+        replay(batch_of([(range(41), 0)]))
+
+
+def sampling(draws, temperature=1, top_k=0, top_p=1, min_p=0):
+    def column(value, dtype=np.float32):
+        return np.full(len(draws), value, dtype)
+
+    return Sampling(column(temperature), column(top_k, np.int32), column(top_p), column(min_p), draws)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"temperature": 0.5, "top_k": 5},
+        {"top_p": 0.7},
+        {"min_p": 0.1},
+        {"top_k": 20, "top_p": 0.8, "min_p": 0.2},
+    ],
+    ids=str,
+)
+def test_samples_follow_the_distribution_that_transformers_gives(isa, settings):
+    from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+    logits = 2 * torch.randn(1, 203)
+    kept = logits / settings.get("temperature", 1)
+    for name, warper in (
+        ("top_k", TopKLogitsWarper),
+        ("top_p", TopPLogitsWarper),
+        ("min_p", MinPLogitsWarper),
+    ):
+        kept = warper(settings[name])(None, kept) if name in settings else kept
+    draws = np.arange(1000) / 1000
+    for ops in (CpuOps(torch.float32, isa, 2), ReferenceOps(torch.device("cpu"), torch.float32)):
+        tokens = ops.sample(logits.repeat(1000, 1), sampling(draws, **settings))
+        assert kept[0, tokens].isfinite().all()
+        assert_close(tokens.bincount(minlength=203) / 1000, kept.softmax(1)[0], atol=1.1e-3, rtol=0)
+
+
+def test_degenerate_sampling_gives_the_likeliest_token(isa):
+    ops, logits = CpuOps(torch.float32, isa, 2), 30 * torch.randn(4, 1001)
+    logits[3, -1] = 1000
+    draws = np.array([0, 0.5, 1 - 2**-53, 0.1])
+    for settings in ({"temperature": 0}, {"temperature": 1e-5}, {"top_p": 0}, {"top_p": 1e-9}, {"min_p": 1}):
+        assert ops.sample(logits, sampling(draws, **settings)).tolist() == logits.argmax(1).tolist()
+    for temperature in (0, 1):
+        tokens = ops.sample(torch.full((4, 1001), torch.nan), sampling(draws, temperature, 5, 0.5))
+        assert ((tokens >= 0) & (tokens < 1001)).all()
+
+
+@pytest.mark.parametrize("top", [0, 1, 20])
+def test_logprobs_match_log_softmax(isa, top):
+    logits, tokens = 4 * torch.randn(5, 150_001), torch.tensor([0, 9, 150_000, 77, 3], dtype=torch.int32)
+    exact = logits.double().log_softmax(1).float()
+    got = CpuOps(torch.float32, isa, 2).logprobs(logits, tokens, top)
+    assert_close(got.chosen, exact[range(5), tokens], atol=5e-6, rtol=0)
+    assert_close(got.top_values, exact.topk(top).values, atol=5e-6, rtol=0)
+    assert got.top_ids.tolist() == logits.topk(top).indices.tolist()
+
+
+def test_more_threads_than_cores_finish_every_task(isa):
+    ops, weight, x = CpuOps(torch.float32, isa, 16), torch.randn(1500, 8), torch.randn(13, 8)
+    packed = ops.pack(weight)
+    for i in range(1, 500):
+        assert_close(ops.linear(i * x, packed) / i, x @ weight.T, atol=1e-4, rtol=1e-4)

@@ -1,0 +1,92 @@
+"""The command, from its start to its end."""
+
+import os
+import signal
+import socket
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import fields
+from pathlib import Path
+
+import openai
+import pytest
+
+from radixserve.server.options import ServerOptions
+from tests.checkpoints import SMOLLM
+from tests.servers import command, serving, wait_for
+
+
+def running(pid):
+    try:
+        return "zombie" not in Path(f"/proc/{pid}/status").read_text()
+    except OSError:
+        return False
+
+
+def test_smollm_answers_by_hub_id_and_reuses_the_conversation():
+    with serving("serve", SMOLLM) as server:
+
+        def ask(*contents, **fields):
+            messages = [
+                {"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(contents)
+            ]
+            return server.client.chat.completions.create(model="model", messages=messages, **fields)
+
+        question = "What is the capital of France?"
+        first = ask(question, temperature=0)
+        assert "Paris" in first.choices[0].message.content and first.choices[0].finish_reason == "stop"
+        second = ask(question, first.choices[0].message.content, "And of Italy?", temperature=0)
+        assert "Rome" in second.choices[0].message.content
+        assert second.usage.prompt_tokens_details.cached_tokens == first.usage.total_tokens - 1
+
+        def story(seed):
+            return ask("Tell a story.", seed=seed, max_tokens=20, logprobs=True).choices
+
+        with ThreadPoolExecutor(8) as pool:
+            assert list(pool.map(story, range(8)))[3] == story(3)
+
+
+@pytest.mark.parametrize(
+    ("signum", "status"), [(signal.SIGTERM, 0), (signal.SIGINT, 130), (signal.SIGKILL, -9)]
+)
+def test_no_way_of_ending_leaves_the_scheduler_behind(scripted, signum, status):
+    with serving("--model-path", scripted, "--disable-radix-cache", "--enable-metrics") as server:
+        scheduler = server.scheduler_pid
+        assert server.send("/health")[0] == 200
+        server.process.send_signal(signum)
+        assert server.process.wait(30) == status
+        wait_for(lambda: not running(scheduler), seconds=10)
+        assert "Traceback" not in server.log.read_text()
+
+
+def test_a_dead_scheduler_fails_open_requests_and_ends_the_server(scripted):
+    with serving("serve", scripted) as server:
+        stream = server.client.completions.create(
+            model="m", prompt="z", max_tokens=10**5, temperature=0, stream=True
+        )
+        next(stream)
+        os.kill(server.scheduler_pid, signal.SIGKILL)
+        with pytest.raises(openai.APIError, match="scheduler process ended with signal 9"):
+            list(stream)
+        assert server.process.wait(30) == 1
+
+
+def test_a_failure_to_start_is_one_line(tmp_path):
+    (tmp_path / "config.json").write_text('{"architectures": ["BertModel"]}')
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        for port, cause in (
+            (taken.getsockname()[1], "Address already in use"),
+            (0, "BertModel is not supported"),
+        ):
+            result = subprocess.run(
+                command("serve", tmp_path, "--port", port), capture_output=True, text=True, timeout=120
+            )
+            (line,) = result.stderr.splitlines()
+            assert result.returncode == 1 and cause in line
+
+
+def test_every_flag_is_documented():
+    page = (Path(__file__).parents[2] / "docs/flags.md").read_text()
+    assert [
+        spec.name for spec in fields(ServerOptions) if f"`--{spec.name.replace('_', '-')}" not in page
+    ] == []

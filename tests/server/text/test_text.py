@@ -1,0 +1,75 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import AutoTokenizer
+
+from radixserve.scheduler.messages import Generate, Output
+from radixserve.server.text.generation import Generation
+from radixserve.server.text.params import SamplingParams
+from radixserve.server.text.stops import StopScanner
+from radixserve.server.text.tokenizer import Tokenizer
+
+
+@given(
+    st.lists(st.text("abc", max_size=5), max_size=8),
+    st.lists(st.text("abc", min_size=1, max_size=4), max_size=3),
+)
+def test_any_split_of_a_text_stops_at_the_same_place(pieces, stops):
+    text = "".join(pieces)
+    hits = [
+        text[: end - len(s)]
+        for end in range(len(text) + 1)
+        for s in sorted(stops, key=len)[::-1]
+        if text[:end].endswith(s)
+    ]
+    scanner, shown = StopScanner(stops), ""
+    for piece in pieces:
+        shown += "" if scanner.stopped else scanner.feed(piece)
+    assert (shown + scanner.release(), scanner.stopped) == (hits[0] if hits else text, bool(hits))
+
+
+def test_only_text_that_could_become_a_stop_is_held():
+    scanner = StopScanner(["END!"])
+    assert [scanner.feed(piece) for piece in ("ok E", "N", "d EE")] == ["ok ", "", "ENd E"]
+
+
+@pytest.fixture(scope="module")
+def tokenizers(smollm):
+    return Tokenizer(smollm), AutoTokenizer.from_pretrained(smollm)
+
+
+@given(st.lists(st.integers(0, 300) | st.integers(0, 49_151), min_size=1, max_size=20))
+def test_text_streamed_a_token_at_a_time_is_what_transformers_decodes(tokenizers, ids):
+    ours, theirs = tokenizers
+    generation = Generation(Generate(0, [1], len(ids)), 0, SamplingParams(), ours, None)
+    outputs = [*(Output(0, tokens=[token]) for token in ids), Output(0, finish="length")]
+    assert "".join(generation.advance(output).text for output in outputs) == theirs.decode(
+        ids, skip_special_tokens=True
+    )
+
+
+@given(st.text())
+def test_text_is_encoded_as_transformers_does(tokenizers, text):
+    ours, theirs = tokenizers
+    assert ours.encode(text, add_special_tokens=True) == theirs.encode(text)
+
+
+def test_sentencepiece_tokens_have_their_true_bytes(tmp_path):
+    from transformers import LlamaTokenizer
+
+    pieces = ["<unk>", "<s>", "</s>", "▁", "é", "▁é", *(f"<0x{byte:02X}>" for byte in range(256))]
+    LlamaTokenizer({piece: i for i, piece in enumerate(pieces)}, [("▁", "é")]).save_pretrained(tmp_path)
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    tokenizer = Tokenizer(tmp_path)
+    ids = tokenizer.encode("é 🦉", add_special_tokens=False)
+    assert b"".join(map(tokenizer.token_bytes, ids)).decode() == " é 🦉"
+
+
+@pytest.mark.parametrize("name", ["Llama-3.1", "Llama-3.2", "Qwen2.5", "Qwen3", "Qwen3-Instruct-2507"])
+def test_published_templates_get_parts_and_the_developer_role(shared, tiny, name):
+    tokenizer = Tokenizer(tiny(), str(shared / f"models/templates/{name}.jinja"))
+    parts = [{"type": "text", "text": "Be "}, {"type": "text", "text": "brief."}]
+    rich = [{"role": role, "content": parts} for role in ("developer", "user", "assistant", "user")]
+    plain = [{"role": role, "content": "Be brief."} for role in ("system", "user", "assistant", "user")]
+    assert tokenizer.render(rich) == tokenizer.render(plain)
+    assert tokenizer.render(rich).count("Be brief.") == 4

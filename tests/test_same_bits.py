@@ -1,0 +1,79 @@
+"""The cache never changes an answer: tokens and log-probabilities are equal, not just close."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from radixserve import LLM, SamplingParams
+from radixserve.ops.cpu import _core
+
+
+def prompts(vocab, scale):
+    """They share a prefix, some of them a longer one, and end around the edges of key blocks."""
+    rng = random.Random(0)
+    base = rng.choices(range(20, vocab), k=200)
+    shapes = [(0, 1), (63, 0), (64, 0), (65, 0), (70, 57), (130, 3), (130, 62), (200, 9)]
+    return [base[:shared] + rng.choices(range(20, vocab), k=own) for shared, own in shapes[::scale]]
+
+
+def bits(answers):
+    return [(answer.token_ids, answer.logprobs) for answer in answers]
+
+
+def check(folder, texts, params, **fixed):
+    def llm(**options):
+        return LLM(folder, **fixed, **options)
+
+    expected = bits(llm(disable_radix_cache=True, max_running_requests=1, threads=1).generate(texts, params))
+    cached = llm(threads=3, chunked_prefill_size=37)
+    assert bits(cached.generate(texts, params)) == expected, "batched and chunked"
+    warm = cached.generate(texts[::-1], params)[::-1]
+    assert bits(warm) == expected, "warm"
+    assert [a.cached_tokens for a in warm] == [0 if params.echo else len(text) - 1 for text in texts]
+    tight = llm(max_total_tokens=max(map(len, texts)) + params.max_tokens)
+    for _ in range(2):
+        assert bits(tight.generate(texts, params)) == expected, "evicted and preempted"
+
+
+@pytest.mark.parametrize("kernels", _core.instruction_sets())
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama3", {"temperature": 0}),
+        ("qwen2", {"top_p": 0.9, "top_k": 50, "min_p": 0.01}),
+        ("qwen3", {"echo": True}),
+    ],
+)
+def test_tiny_models(tiny, family, settings, dtype, kernels):
+    params = SamplingParams(max_tokens=70, logprobs=3, seed=1, ignore_eos=True, **settings)
+    check(tiny(family), prompts(256, 1), params, dtype=dtype, kernels=kernels)
+
+
+def test_smollm(smollm):
+    check(smollm, prompts(5000, 2), SamplingParams(max_tokens=12, logprobs=3, seed=1, ignore_eos=True))
+
+
+def test_generated_tokens_score_the_same_when_they_return_as_a_prompt(tiny):
+    llm, prompt = LLM(tiny()), list(range(60))
+    (written,) = llm.generate(prompt, SamplingParams(max_tokens=80, logprobs=0, seed=0, ignore_eos=True))
+    (read,) = llm.generate(prompt + written.token_ids, SamplingParams(max_tokens=0, logprobs=0, echo=True))
+    assert [entry.logprob for entry in read.logprobs[60:]] == [entry.logprob for entry in written.logprobs]
+
+
+def test_neighbours_with_other_settings_change_nothing(tiny):
+    llm = LLM(tiny())
+    settings = [
+        SamplingParams(
+            seed=i, max_tokens=60, temperature=i % 3, top_k=5 * (i % 2), logprobs=[None, 0, 20][i // 3]
+        )
+        for i in range(9)
+    ]
+
+    def run(params):
+        return bits(llm.generate("Owls hunt", params))
+
+    with ThreadPoolExecutor(9) as pool:
+        together = list(pool.map(run, settings))
+    assert together == list(map(run, settings))
