@@ -3,6 +3,7 @@
 from typing import TypeAlias
 
 PAGE_SLOTS: int
+STEP_WORDS: int
 HEAD_ALIGN: int
 MAX_HEAD_DIM: int
 

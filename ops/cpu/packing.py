@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from radixserve.ops.base import Packed
+from radixserve.ops.cpu._core import STEP_WORDS
 from radixserve.ops.cpu.memory import Arena
 
 
@@ -12,7 +13,7 @@ def _by_panel(matrix: Tensor, columns: int, per_word: int, gated: bool) -> Tenso
     """[outputs, inputs] as [panels, words, parts, columns of a part, per_word], padded with zeros."""
     parts = matrix.unflatten(0, (2 if gated else 1, -1))
     columns //= len(parts)
-    padding = (0, -parts.shape[2] % per_word, 0, -parts.shape[1] % columns)
+    padding = (0, -parts.shape[2] % (STEP_WORDS * per_word), 0, -parts.shape[1] % columns)
     if any(padding):
         parts = functional.pad(parts, padding)
     return parts.unflatten(2, (-1, per_word)).unflatten(1, (-1, columns)).permute(1, 3, 0, 2, 4)
@@ -23,7 +24,7 @@ def pack(
 ) -> Packed:
     panels = _by_panel(weight, columns, 4 // dtype.itemsize, gated)
     if bias is not None:
-        bias = _by_panel(bias[:, None], columns, 1, gated).flatten().to(torch.float32, copy=True)
+        bias = _by_panel(bias[:, None], columns, 1, gated)[:, 0].flatten().to(torch.float32, copy=True)
     outputs, inputs = weight.shape
     packed = arena.zeros(panels.shape, dtype).copy_(panels)
     return Packed(packed, bias, inputs, outputs // 2 if gated else outputs, gated)

@@ -25,15 +25,16 @@ class AttentionTask {
   void run() {
     begin_rows();
     const int visits = plan_visits();
-    const uint32_t* entries[2][kBlockKeys];
-    locate(visits_[0], entries[0]);
+    const uint32_t* entries[kBlockKeys];
+    locate(visits_[0], entries);
     for (int i = 0; i < visits; ++i) {
       const Visit& visit = visits_[i];
-      pool_.pack_keys(entries[i % 2], visit.keys, keys_);
-      pool_.pack_values(entries[i % 2], visit.keys, values_, kValueStride);
-      if (i + 1 < visits) locate(visits_[i + 1], entries[1 - i % 2]);
+      fetch_.finish();
+      pool_.pack_keys(entries, visit.keys, keys_);
+      pool_.pack_values(entries, visit.keys, values_, kValueStride);
+      if (i + 1 < visits) locate(visits_[i + 1], entries);
       for_each_tile(visit.first * group_, visit.end * group_,
-                    [&]<int R>(int row) __attribute__((noinline)) { attend<R>(visit, row); });
+                    [&]<int R>(int row) { attend<R>(visit, row); });
     }
     end_rows();
   }
@@ -98,18 +99,21 @@ class AttentionTask {
     return visits;
   }
 
-  // Finds a block's entries and starts to fetch them. A short block repeats its last, masked later.
-  void locate(const Visit& visit, const uint32_t** entries) const {
-    for (int key = 0; key < visit.keys; ++key) {
-      entries[key] = pool_.entry(visit.slots[key], head_);
-      for (int w = 0; w < 2 * pool_.words; w += 16) __builtin_prefetch(entries[key] + w, 0, 2);
+  // Finds a block's entries, and lists them for fetching. A short block repeats its last, masked later.
+  void locate(const Visit& visit, const uint32_t** entries) {
+    const Pool<F> pool = pool_;
+    const uint32_t** piece = pieces_;
+    for (int key = 0, keys = visit.keys, head = head_; key < keys; ++key) {
+      const uint32_t* entry = entries[key] = pool.entry(visit.slots[key], head);
+      for (int w = 0; w < 2 * pool.words; w += FetchList::kPieceWords) *piece++ = entry + w;
     }
+    fetch_ = {pieces_, piece};
     std::fill(entries + visit.keys, entries + kBlockKeys, entries[visit.keys - 1]);
   }
 
   // A masked key gets a weight of exactly 0, so it makes no difference whether a tile computes it.
   template <int R>
-  INLINE void attend(const Visit& visit, int first) {
+  void attend(const Visit& visit, int first) {
     constexpr int kVectors = kBlockKeys / kLanes;
     Row* rows = rows_ + first;
     int keys = 0;
@@ -117,12 +121,9 @@ class AttentionTask {
     keys = std::min(keys, kBlockKeys);
 
     Vec scores[R][kVectors];
-    sweep<F, R, false>(
-        {queries_ + first * query_stride_, query_stride_, keys_, size_t(pool_.words) * kPanel, pool_.words},
-        0, ceil_div(keys, kPanel), [](int, int) { return Vec{}; },
-        [&](int r, int key, Vec x, Vec y) {
-          scores[r][unsigned(key) / kLanes] = x, scores[r][unsigned(key) / kLanes + 1] = y;
-        });
+    multiply<F, R>({queries_ + first * query_stride_, query_stride_, keys_, size_t(pool_.words) * kPanel,
+                           pool_.words, reinterpret_cast<float*>(scores), kBlockKeys},
+                          fetch_, ceil_div(keys, kPanel));
 
     Vec fades[R];
     for (int r = 0; r < R; ++r) {
@@ -150,15 +151,9 @@ class AttentionTask {
       rows[r].total = total;
     }
 
-    float* sums = sums_ + first * width_;
-    const int width = width_;
-    sweep<F, R, false>(
-        {weights[0], F::row_words(kBlockKeys), values_, kValueStride, F::words(keys)}, 0, width / kPanel,
-        [&](int r, int i) { return load(sums + r * width + i) * fades[r]; },
-        [&](int r, int i, Vec x, Vec y) {
-          store(sums + r * width + i, x);
-          store(sums + r * width + i + kLanes, y);
-        });
+    multiply<F, R>({weights[0], F::row_words(kBlockKeys), values_, kValueStride, F::words(keys),
+                           sums_ + first * width_, size_t(width_), fades},
+                          fetch_, width_ / kPanel);
   }
 
   void end_rows() const {
@@ -183,6 +178,8 @@ class AttentionTask {
   uint32_t* const keys_ = scratch<uint32_t, Visit>(2 * kBlockKeys * pool_.words);
   uint32_t* const values_ = keys_ + kBlockKeys * pool_.words;
   Visit* visits_ = nullptr;
+  const uint32_t* pieces_[kBlockKeys * 2 * kMaxHeadDim / FetchList::kPieceWords];
+  FetchList fetch_;
 };
 
 template <class F>

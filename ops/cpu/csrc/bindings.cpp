@@ -56,6 +56,7 @@ Norm norm(const NormTuple& tuple) { return {at(std::get<0>(tuple)), std::get<1>(
 
 NB_MODULE(_core, m) {
   m.attr("PAGE_SLOTS") = kPageSlots;
+  m.attr("STEP_WORDS") = kStepWords;
   m.attr("HEAD_ALIGN") = kHeadAlign;
   m.attr("MAX_HEAD_DIM") = kMaxHeadDim;
   m.def("instruction_sets", [] {

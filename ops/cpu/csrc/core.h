@@ -14,6 +14,8 @@ constexpr int kPageSlots = 64;
 // Heads are padded with zeros to whole panels of the widest instruction set.
 constexpr int kHeadAlign = 32;
 constexpr int kMaxHeadDim = 512;
+// The product's loop takes this many words a step, so that little but arithmetic is left in it.
+constexpr int kStepWords = 4;
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
@@ -27,7 +29,7 @@ struct Input {
 };
 
 // A weight in panels: [panels, words, panel columns] of 32-bit words. A word is one float32, or
-// two bfloat16 from neighbouring inputs.
+// two bfloat16 from neighbouring inputs. Words are padded with zeros to whole steps.
 struct Matrix {
   const uint32_t* panels;
   int inputs, outputs;

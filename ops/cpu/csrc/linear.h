@@ -20,10 +20,10 @@ template <class F>
 struct Linear {
   const LinearArgs& a;
   const int rows = a.rows->size, inputs = a.weight.inputs, outputs = a.weight.outputs;
-  const int words = F::words(inputs);
+  const int words = round_up(F::words(inputs), kStepWords);
   const int panels = ceil_div(outputs, a.gated ? kLanes : kPanel);
   // The extra cache line keeps a tile's rows in different cache sets.
-  const size_t row_stride = F::row_words(round_up(inputs, 32)) + 16;
+  const size_t row_stride = F::row_words(round_up(inputs, 32)) + kLineWords;
   uint32_t* const prepared = scratch<uint32_t, Linear>(rows * row_stride);
 
   void prepare(int row) const {
@@ -39,38 +39,44 @@ struct Linear {
     store_first(a.out + at, v, outputs - column);
   }
 
-  // Sums wait in memory for this, which keeps its code out of every tile.
-  void finish(int row, int height, int first, int end, const Vec (*sums)[2 * kTilePanels]) const {
-    for (int r = 0; r < height; ++r) {
-      for (int panel = first; panel < end; ++panel) {
-        const Vec* v = sums[r] + 2 * (panel - first);
-        if (a.gated) {
-          write(row + r, panel * kLanes, silu(v[0]) * v[1]);
-        } else {
-          write(row + r, panel * kPanel, v[0]);
-          write(row + r, panel * kPanel + kLanes, v[1]);
-        }
+  INLINE void fetch_outputs(int row, int panel) const {
+    const size_t at = size_t(row) * outputs + panel * (a.gated ? kLanes : kPanel);
+    prefetch<kTilePanels * kPanel / 2>(a.out + at);
+    if (!a.gated) prefetch<kTilePanels * kPanel / 2>(a.out + at + kTilePanels * kPanel / 2);
+    if (a.residual) prefetch<kTilePanels * kPanel>(a.residual + at);
+  }
+
+  void finish(int row, int first, int count, const float* sums) const {
+    for (int panel = first; panel < first + count; ++panel, sums += kPanel) {
+      Vec x = load(sums), y = load(sums + kLanes);
+      if (a.bias) x += load(a.bias + panel * kPanel), y += load(a.bias + panel * kPanel + kLanes);
+      if (a.gated) {
+        write(row, panel * kLanes, silu(x) * y);
+      } else {
+        write(row, panel * kPanel, x);
+        write(row, panel * kPanel + kLanes, y);
       }
     }
   }
 
-  void multiply_block(int first_row, int end_row, int first, int end) const {
-    Product p{nullptr, row_stride, a.weight.panels, size_t(words) * kPanel, words};
+  // Rows [first_row, end_row) with `count` panels.
+  void multiply_block(int first_row, int end_row, int first, int count) const {
+    alignas(64) float sums[kTileRows][kTilePanels * kPanel];
+    const size_t stride = size_t(words) * kPanel;
+    Product p{nullptr, row_stride, a.weight.panels + first * stride, stride, words, sums[0], kTilePanels * kPanel};
+    // Between them, the tiles fetch the next task's panels, each its own part of every one.
     const int tiles = ceil_div(end_row - first_row, kTileRows);
-    // Between them, the tiles fetch the next task's panels, each its own part.
-    p.ahead = tiles == 1 ? kStreamAheadWords : kTilePanels * p.panel_stride;
-    p.ahead_step = ceil_div(kPanel, tiles);
-    for_each_tile(first_row, end_row, [&]<int R>(int row) __attribute__((noinline)) {
-      Vec sums[R][2 * kTilePanels];
+    const int part = ceil_div(kStepWords * kPanel, tiles);
+    ptrdiff_t distance = tiles == 1 ? kStreamAheadWords : kTilePanels * stride;
+    for_each_tile(first_row, end_row, [&]<int R>(int row) {
       p.rows = prepared + row * row_stride;
-      sweep<F, R, true>(
-          p, first, end, [&](int, int column) { return a.bias ? load(a.bias + column) : Vec{}; },
-          [&](int r, int column, Vec x, Vec y) {
-            Vec* to = sums[r] + (column - first * kPanel) / kLanes;
-            to[0] = x, to[1] = y;
-          });
-      finish(row, R, first, end, sums);
-      p.ahead += p.ahead_step * words;
+      for (int r = 0; r < R; ++r) fetch_outputs(row + r, first);
+      for (int panel = 0; panel < count; panel += tile_panels(R)) {
+        FetchAhead fetch{distance, part - kStepWords * kPanel};
+        multiply<F, R>(p, fetch, std::min(count, panel + tile_panels(R)), panel);
+      }
+      for (int r = 0; r < R; ++r) finish(row + r, first, count, sums[r]);
+      distance += part * words / kStepWords;
     });
   }
 
@@ -84,7 +90,7 @@ struct Linear {
     const int height = round_up(ceil_div(rows, blocks), kTileRows);
     threads.for_each(blocks * strips, [&](int task) {
       const int row = task / strips * height, panel = task % strips * kTilePanels;
-      multiply_block(row, std::min(rows, row + height), panel, std::min(panels, panel + kTilePanels));
+      multiply_block(row, std::min(rows, row + height), panel, std::min(panels - panel, kTilePanels));
     });
   }
 };

@@ -8,7 +8,7 @@ namespace radixserve::ISA {
 // The table is packed like any weight, so that a tied output head needs no second copy.
 inline void embed(Threads& threads, const EmbedArgs& a) {
   const int width = a.table.inputs, per_word = a.table.bfloat16 ? 2 : 1;
-  const size_t panel_words = size_t(ceil_div(width, per_word)) * kPanel;
+  const size_t panel_words = size_t(round_up(ceil_div(width, per_word), kStepWords)) * kPanel;
   threads.for_each(a.token_ids->size, [&](int token) {
     const int id = (*a.token_ids)[token];
     const uint32_t* column = a.table.panels + id / kPanel * panel_words + id % kPanel;

@@ -51,7 +51,7 @@ struct Pool {
   // Panels of [keys in words, dimensions], `stride` words apart.
   void pack_values(const uint32_t* const* entries, int count, uint32_t* panels, size_t stride) const {
     const int depth = words;
-    for (int key = 0; key < count; key += F::kPerWord) {
+    for (int key = 0; key < round_up(count, kStepWords * F::kPerWord); key += F::kPerWord) {
       const uint32_t *from = entries[key] + depth, *next = entries[key + F::kPerWord - 1] + depth;
       uint32_t* to = panels + key / F::kPerWord * kPanel;
       for (int w = 0; w < depth; w += F::words(kPanel), to += stride) {

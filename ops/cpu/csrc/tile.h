@@ -4,7 +4,7 @@
 // tile's shape. That is why a row's result never depends on the rows beside it.
 #pragma once
 
-#include "vector.h"
+#include "fetch.h"
 
 namespace radixserve::ISA {
 
@@ -35,66 +35,70 @@ struct Format {
   }
 };
 
+// sums = sums * fades + rows @ panels, or with no fades just the product.
 struct Product {
   const uint32_t* rows;
   size_t row_stride;
   const uint32_t* panels;
   size_t panel_stride;
-  int words;  // the depth to sum over
-  // While reading word w of a panel, fetch `ahead + w * ahead_step` words past the panel's start.
-  size_t ahead = 0, ahead_step = 0;
+  int words;  // the depth to sum over; both sides must be finite up to a whole step
+  float* sums;
+  size_t sum_stride;
+  const Vec* fades = nullptr;  // one for each row
 };
 
-template <class F, int R, int P, bool kPrefetch>
-INLINE void multiply(const Product& p, const uint32_t* panels, Vec (&sums)[R][2 * P]) {
-  const uint32_t *rows = p.rows, *ahead = panels + p.ahead;
-  for (int w = p.words; w > 0; --w, panels += kPanel, rows += F::row_words(F::kPerWord)) {
-    if constexpr (kPrefetch) {
-      UNROLL for (int c = 0; c < P; ++c) {
-        UNROLL for (int line = 0; line < kPanel; line += 16) {
-          __builtin_prefetch(ahead + c * p.panel_stride + line, 0, 2);
-        }
-      }
-      ahead += p.ahead_step;
-    }
-    UNROLL for (int part = 0; part < F::row_words(F::kPerWord); ++part) {
-      // Hides that both parts read the same words: keeping them would spill the sums.
-      const uint32_t* from = panels;
-      asm volatile("" : "+r"(from));
-      const auto column = [&](int c) {
-        const Words v = load<Words>(from + c / 2 * p.panel_stride + c % 2 * kLanes);
-        if (F::kDot || F::kPerWord == 1) return (Vec)v;
-        return part ? second_of_pairs(v) : first_of_pairs(v);
+template <int N>
+using Constant = std::integral_constant<int, N>;
+
+// Calls body(0) to body(N - 1) with constants, which lets an array indexed by them live in registers.
+template <int N, class Body>
+INLINE void unrolled(const Body& body) {
+  [&]<int... I>(std::integer_sequence<int, I...>) ALWAYS_INLINE {
+    (body(Constant<I>{}), ...);
+  }(std::make_integer_sequence<int, N>{});
+}
+
+// Makes the compiler load through a pointer again, where it would hold on to what it loaded before.
+// A tile has no register to spare.
+INLINE const uint32_t* afresh(const uint32_t*& pointer) {
+  asm volatile("" : "+r"(pointer));
+  return pointer;
+}
+
+// R rows with P panels, from panel `first` on.
+template <class F, int R, int P, class Fetch>
+__attribute__((noinline)) void multiply_tile(const Product& p, int first, Fetch& progress) {
+  constexpr int C = 2 * P, kParts = F::row_words(F::kPerWord);
+  const auto home = [&](int i) ALWAYS_INLINE {
+    return p.sums + i / C * p.sum_stride + first * kPanel + i % C * kLanes;
+  };
+  Vec sums[R * C] = {};
+  if (p.fades) unrolled<R * C>([&](auto i) ALWAYS_INLINE { sums[i] = load(home(i)) * p.fades[i / C]; });
+  const uint32_t *rows[R], *panels[P];
+  unrolled<R>([&](auto r) ALWAYS_INLINE { rows[r] = p.rows + r * p.row_stride; });
+  unrolled<P>([&](auto i) ALWAYS_INLINE { panels[i] = p.panels + (first + i) * p.panel_stride; });
+
+  Fetch fetch = progress;
+  for (int left = p.words; left > 0; left -= kStepWords) {
+    unrolled<kStepWords * kParts * P>([&](auto i) ALWAYS_INLINE {
+      constexpr int word = i / P / kParts, part = i / P % kParts, panel = i % P;
+      if constexpr (part == 0 && word == panel % kStepWords) fetch.panel(panels[panel]);
+      const auto column = [&](int c) ALWAYS_INLINE {
+        const Words v = load<Words>(afresh(panels[panel]) + word * kPanel + c * kLanes);
+        return kParts == 1 ? (Vec)v : part ? second_of_pairs(v) : first_of_pairs(v);
       };
-      const auto row = [&](int r) {
-        const uint32_t* at = rows + r * p.row_stride + part;
-        return F::kDot ? (Vec)(*at + Words{}) : splat(load<float>(at));
-      };
-      const auto add = [&](int r, int c, Vec x, Vec y) {
-        if constexpr (F::kDot) {
-          sums[r][c] = dot_pairs((Words)x, (Words)y, sums[r][c]);
-        } else {
-          sums[r][c] = fma(x, y, sums[r][c]);
-        }
-      };
-      // The shorter side of the tile stays in registers while the longer one passes by.
-      if constexpr (R < 2 * P) {
-        Vec held[R];
-        UNROLL for (int r = 0; r < R; ++r) held[r] = row(r);
-        UNROLL for (int c = 0; c < 2 * P; ++c) {
-          const Vec y = column(c);
-          UNROLL for (int r = 0; r < R; ++r) add(r, c, held[r], y);
-        }
-      } else {
-        Vec held[2 * P];
-        UNROLL for (int c = 0; c < 2 * P; ++c) held[c] = column(c);
-        UNROLL for (int r = 0; r < R; ++r) {
-          const Vec x = row(r);
-          UNROLL for (int c = 0; c < 2 * P; ++c) add(r, c, x, held[c]);
-        }
-      }
-    }
+      const Vec left_columns = column(0), right_columns = column(1);
+      unrolled<R>([&](auto r) ALWAYS_INLINE {
+        accumulate<F::kDot>(afresh(rows[r]) + word * kParts + part, left_columns, right_columns,
+                            sums[r * C + 2 * panel], sums[r * C + 2 * panel + 1]);
+      });
+    });
+    unrolled<R>([&](auto r) ALWAYS_INLINE { rows[r] += kStepWords * kParts; });
+    unrolled<P>([&](auto i) ALWAYS_INLINE { panels[i] += kStepWords * kPanel; });
+    fetch.step();
   }
+  progress = fetch;
+  unrolled<R * C>([&](auto i) ALWAYS_INLINE { store(home(i), sums[i]); });
 }
 
 constexpr int tile_panels(int rows) {
@@ -103,23 +107,11 @@ constexpr int tile_panels(int rows) {
   return panels;
 }
 
-// Multiplies R rows with panels [first, end). Sums begin at start(row, column), and go to
-// finish(row, column, two vectors) a panel at a time.
-template <class F, int R, bool kPrefetch, int P = tile_panels(R), class Start, class Finish>
-INLINE void sweep(const Product& p, int first, int end, const Start& start, const Finish& finish) {
-  for (; first + P <= end; first += P) {
-    Vec sums[R][2 * P];
-    UNROLL for (int r = 0; r < R; ++r) {
-      UNROLL for (int c = 0; c < 2 * P; ++c) sums[r][c] = start(r, first * kPanel + c * kLanes);
-    }
-    multiply<F, R, P, kPrefetch>(p, p.panels + first * p.panel_stride, sums);
-    UNROLL for (int r = 0; r < R; ++r) {
-      UNROLL for (int c = 0; c < P; ++c) {
-        finish(r, (first + c) * kPanel, sums[r][2 * c], sums[r][2 * c + 1]);
-      }
-    }
-  }
-  if constexpr (P > 1) sweep<F, R, kPrefetch, P / 2>(p, first, end, start, finish);
+// R rows with panels [first, end), in the widest tiles that fit.
+template <class F, int R, int P = tile_panels(R), class Fetch>
+INLINE void multiply(const Product& p, Fetch& fetch, int end, int first = 0) {
+  for (; first + P <= end; first += P) multiply_tile<F, R, P>(p, first, fetch);
+  if constexpr (P > 1) multiply<F, R, P / 2>(p, fetch, end, first);
 }
 
 // Cuts rows [first, end) into tiles of nearly equal height, and calls tile<height>(first row).
@@ -127,9 +119,9 @@ template <class Tile>
 INLINE void for_each_tile(int first, int end, const Tile& tile) {
   for (int left = ceil_div(end - first, kTileRows); left > 0; --left) {
     const int height = ceil_div(end - first, left);
-    [&]<int... I>(std::integer_sequence<int, I...>) {
-      ((height == I + 1 ? tile.template operator()<I + 1>(first) : void()), ...);
-    }(std::make_integer_sequence<int, kTileRows>{});
+    unrolled<kTileRows>([&](auto i) {
+      if (height == i + 1) tile.template operator()<i + 1>(first);
+    });
     first += height;
   }
 }

@@ -18,7 +18,8 @@
 #include <immintrin.h>
 #endif
 
-#define INLINE inline __attribute__((always_inline))
+#define ALWAYS_INLINE __attribute__((always_inline))
+#define INLINE inline ALWAYS_INLINE
 #define UNROLL _Pragma("GCC unroll 32")
 
 namespace radixserve::ISA {
@@ -68,13 +69,31 @@ INLINE Words gather_quads(const uint32_t* const* rows, int at) { return load<Wor
 
 #ifdef DOT_BF16
 constexpr bool kDotBf16 = true;
-INLINE Vec dot_pairs(Words a, Words b, Vec sum) {
-  return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
-}
 #else
 constexpr bool kDotBf16 = false;
-Vec dot_pairs(Words a, Words b, Vec sum);  // named only in discarded branches
 #endif
+
+// sum_a += *x * a and sum_b += *x * b. With kPairs, each is the dot product of two bfloat16 pairs.
+template <bool kPairs>
+INLINE void accumulate(const uint32_t* x, Vec a, Vec b, Vec& sum_a, Vec& sum_b) {
+#if LANES == 8
+  // A tile leaves no register spare here, and GCC spills the sums unless each is tied to its own.
+  asm volatile("vbroadcastss %2, %%ymm15; vfmadd231ps %3, %%ymm15, %0; vfmadd231ps %4, %%ymm15, %1"
+               : "+&x"(sum_a), "+x"(sum_b)
+               : "m"(*x), "x"(a), "x"(b)
+               : "xmm15");
+#else
+  const Vec v = (Vec)(*x + Words{});
+#ifdef DOT_BF16
+  if constexpr (kPairs) {
+    sum_a = _mm512_dpbf16_ps(sum_a, (__m512bh)v, (__m512bh)a);
+    sum_b = _mm512_dpbf16_ps(sum_b, (__m512bh)v, (__m512bh)b);
+    return;
+  }
+#endif
+  sum_a = fma(v, a, sum_a), sum_b = fma(v, b, sum_b);
+#endif
+}
 
 // Lane i of the result is lane pick(i) of a followed by b.
 template <auto pick, class V, int... I>
