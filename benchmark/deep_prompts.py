@@ -36,10 +36,8 @@ def main() -> None:
             f"| {computed / len(depths):.1f} | {written / len(depths):.1f} |",
             flush=True,
         )
-    seconds = time.perf_counter() - started
-    print(
-        f"\n{args.num_requests} requests in {seconds:.0f} s; {total / args.num_requests:.2f} prompt tokens computed each"
-    )
+    print(f"\n{args.num_requests} requests in {time.perf_counter() - started:.0f} s")
+    print(f"Prompt tokens computed: {total / args.num_requests:.2f} a request")
 
 
 if __name__ == "__main__":

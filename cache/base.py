@@ -97,7 +97,7 @@ class Order:
 
 
 class BasePrefixCache(ABC):
-    """Owns the numbering of every slot. A request goes: match_prefix, then allocate and publish, then release.
+    """Owns the numbering of every slot. A request goes through match_prefix, allocate, publish, release.
 
     `capacity` is a number of slots, or the size of each pool by name: "full", "window", "recurrent".
     """

@@ -12,8 +12,8 @@ import uvicorn
 
 from radixserve.errors import LoadError
 from radixserve.models.files import fetch_metadata
-from radixserve.server.options import ServerOptions
 from radixserve.server.link import SchedulerLink, launch_scheduler
+from radixserve.server.options import ServerOptions
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ READY = """\
 Ready in %.1f s at %s. Try:
 
 curl %s/v1/chat/completions -H 'Content-Type: application/json' \\
-  -d '{"model": "model", "messages": [{"role": "user", "content": "Why is the sky blue?"}], "max_tokens": 100}'
+  -d '{"messages": [{"role": "user", "content": "Why is the sky blue?"}], "max_tokens": 100}'
 """
 
 

@@ -1,5 +1,6 @@
 """Tiny checkpoints, written by transformers."""
 
+import itertools
 import json
 
 import torch
@@ -87,7 +88,7 @@ def save_scripted(folder, scripts):
     model = random_model("llama3", hidden_size=264, tie_word_embeddings=False, max_position_embeddings=2**17)
     following = {token: token for token in range(VOCAB)}
     for script in scripts:
-        following.update(zip(script, script[1:], strict=False))
+        following.update(itertools.pairwise(script))
     for name, parameter in model.named_parameters():
         parameter.data.fill_("norm" in name)
     model.model.embed_tokens.weight.data = torch.eye(VOCAB, 264)

@@ -5,18 +5,18 @@ from torch import Tensor
 from torch.nn import functional
 
 from radixserve.ops.base import Packed
-from radixserve.ops.cpu._core import STEP_WORDS
+from radixserve.ops.cpu import _core
 from radixserve.ops.cpu.memory import Arena
 
 
 def _by_panel(matrix: Tensor, columns: int, per_word: int, gated: bool) -> Tensor:
     """[outputs, inputs] as [panels, words, parts, columns of a part, per_word], padded with zeros."""
-    parts = matrix.unflatten(0, (2 if gated else 1, -1))
+    parts = matrix.reshape(2 if gated else 1, -1, matrix.shape[1])
     columns //= len(parts)
-    padding = (0, -parts.shape[2] % (STEP_WORDS * per_word), 0, -parts.shape[1] % columns)
+    padding = (0, -parts.shape[2] % (_core.STEP_WORDS * per_word), 0, -parts.shape[1] % columns)
     if any(padding):
         parts = functional.pad(parts, padding)
-    return parts.unflatten(2, (-1, per_word)).unflatten(1, (-1, columns)).permute(1, 3, 0, 2, 4)
+    return parts.reshape(len(parts), -1, columns, parts.shape[2] // per_word, per_word).permute(1, 3, 0, 2, 4)
 
 
 def pack(

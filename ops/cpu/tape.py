@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from radixserve.ops.batch import Batch, Ints
-from radixserve.ops.cpu._core import Core, Input, Program
+from radixserve.ops.cpu import _core
 from radixserve.ops.cpu.memory import Buffers
 
 
@@ -15,8 +15,10 @@ class Inputs:
     """The batch as native operations see it. They hold these inputs, and each step rebinds them."""
 
     def __init__(self) -> None:
-        self.token_ids, self.positions, self.sequences, self.outputs = (Input() for _ in range(4))
-        self.tables: defaultdict[str, list[Input]] = defaultdict(lambda: [Input(), Input(), Input()])
+        self.token_ids, self.positions, self.sequences, self.outputs = (_core.Input() for _ in range(4))
+        self.tables: defaultdict[str, list[_core.Input]] = defaultdict(
+            lambda: [_core.Input(), _core.Input(), _core.Input()]
+        )
         self._bound: list[Ints] = []
 
     def bind(self, batch: Batch) -> None:
@@ -33,27 +35,27 @@ class Inputs:
 class Tape:
     """Runs each operation as it is added."""
 
-    def __init__(self, core: Core) -> None:
-        self.program = Program(core)
+    def __init__(self, core: _core.Core) -> None:
+        self.program = _core.Program(core)
         self._core = core
         self._inputs = Inputs()
         self._buffers = Buffers()
-        self._rows = Input()
+        self._rows = _core.Input()
 
     def inputs(self, batch: Batch) -> Inputs:
         self._inputs.bind(batch)
         return self._inputs
 
-    def rows(self, x: Tensor) -> Input:
+    def rows(self, x: Tensor) -> _core.Input:
         """An input whose size is the number of x's rows in use."""
         self._rows.bind(0, len(x))
         return self._rows
 
-    def output(self, rows: Input, width: int) -> Tensor:
+    def output(self, rows: _core.Input, width: int) -> Tensor:
         return self._buffers.take(rows.size, width)
 
     def added(self) -> None:
-        program, self.program = self.program, Program(self._core)
+        program, self.program = self.program, _core.Program(self._core)
         program.run()
 
     def call(self, function: Callable[[Tensor], None], x: Tensor) -> None:
@@ -66,19 +68,19 @@ class Recording(Tape):
     A call to Python ends one native segment and starts the next.
     """
 
-    def __init__(self, core: Core, max_tokens: int) -> None:
+    def __init__(self, core: _core.Core, max_tokens: int) -> None:
         super().__init__(core)
         self._max_tokens = max_tokens
         self._segments: list[Callable[[], None]] = [self.program.run]
-        self._rows_at: dict[int, Input] = {}
+        self._rows_at: dict[int, _core.Input] = {}
 
     def inputs(self, batch: Batch) -> Inputs:
         return self._inputs
 
-    def rows(self, x: Tensor) -> Input:
+    def rows(self, x: Tensor) -> _core.Input:
         return self._rows_at[x.data_ptr()]
 
-    def output(self, rows: Input, width: int) -> Tensor:
+    def output(self, rows: _core.Input, width: int) -> Tensor:
         out = self._buffers.take(self._max_tokens, width)
         self._rows_at[out.data_ptr()] = rows
         return out
@@ -88,7 +90,7 @@ class Recording(Tape):
 
     def call(self, function: Callable[[Tensor], None], x: Tensor) -> None:
         rows = self.rows(x)
-        self.program = Program(self._core)
+        self.program = _core.Program(self._core)
         self._segments += [lambda: function(x[: rows.size]), self.program.run]
 
     def replay(self, batch: Batch) -> None:

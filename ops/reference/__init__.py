@@ -88,7 +88,7 @@ class ReferenceOps(Ops):
         outputs_only: bool = False,
     ) -> Tensor:
         split = [heads.queries, heads.keys, heads.keys]
-        q, k, v = qkv.unflatten(1, (-1, heads.dim)).split_with_sizes(split, dim=1)
+        q, k, v = qkv.view(len(qkv), -1, heads.dim).split_with_sizes(split, dim=1)
         q, k = _rotated(_normed(q, query_norm), rotary), _rotated(_normed(k, key_norm), rotary)
         table = batch.tables[heads.pool]
         written = table.slots[table.starts[batch.sequences] + batch.positions]

@@ -93,7 +93,7 @@ def test_misuse_is_refused():
     cache.release(request)
     with pytest.raises(ValueError, match="no lease"):
         cache.release(request)
-    with pytest.raises(TypeError, match="available_and_evictable_str.*match_prefix"):
+    with pytest.raises(TypeError, match=r"available_and_evictable_str.*match_prefix"):
         BasePrefixCache(8)
 
 

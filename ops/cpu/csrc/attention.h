@@ -33,8 +33,7 @@ class AttentionTask {
       pool_.pack_keys(entries, visit.keys, keys_);
       pool_.pack_values(entries, visit.keys, values_, kValueStride);
       if (i + 1 < visits) locate(visits_[i + 1], entries);
-      for_each_tile(visit.first * group_, visit.end * group_,
-                    [&]<int R>(int row) { attend<R>(visit, row); });
+      for_each_tile(visit.first * group_, visit.end * group_, [&]<int R>(int row) { attend<R>(visit, row); });
     }
     end_rows();
   }
@@ -122,8 +121,8 @@ class AttentionTask {
 
     Vec scores[R][kVectors];
     multiply<F, R>({queries_ + first * query_stride_, query_stride_, keys_, size_t(pool_.words) * kPanel,
-                           pool_.words, reinterpret_cast<float*>(scores), kBlockKeys},
-                          fetch_, ceil_div(keys, kPanel));
+                    pool_.words, reinterpret_cast<float*>(scores), kBlockKeys},
+                   fetch_, ceil_div(keys, kPanel));
 
     Vec fades[R];
     for (int r = 0; r < R; ++r) {
@@ -152,8 +151,8 @@ class AttentionTask {
     }
 
     multiply<F, R>({weights[0], F::row_words(kBlockKeys), values_, kValueStride, F::words(keys),
-                           sums_ + first * width_, size_t(width_), fades},
-                          fetch_, width_ / kPanel);
+                    sums_ + first * width_, size_t(width_), fades},
+                   fetch_, width_ / kPanel);
   }
 
   void end_rows() const {

@@ -75,21 +75,22 @@ NB_MODULE(_core, m) {
       .def("bind", [](Input& input, uintptr_t data, int size) { input = {at<int32_t>(data), size}; });
 
   nb::class_<Program>(m, "Program")
-      .def("__init__", [](Program* p, Core* core) { new (p) Program{core, {}}; }, nb::keep_alive<1, 2>())
-      .def("run", [](const Program& p) { for (const auto& operation : p.operations) operation(); },
-           nb::call_guard<nb::gil_scoped_release>())
-      .def("embed",
-           [](Program& p, const Input* token_ids, MatrixTuple table, uintptr_t out) {
-             p.add(&Kernels::embed, {token_ids, matrix(table), at(out)});
-           })
+      .def(
+          "__init__", [](Program* p, Core* core) { new (p) Program{core, {}}; }, nb::keep_alive<1, 2>())
+      .def(
+          "run",
+          [](const Program& p) {
+            for (const auto& operation : p.operations) operation();
+          },
+          nb::call_guard<nb::gil_scoped_release>())
+      .def("embed", [](Program& p, const Input* token_ids, MatrixTuple table,
+                       uintptr_t out) { p.add(&Kernels::embed, {token_ids, matrix(table), at(out)}); })
       .def("rotary",
            [](Program& p, const Input* positions, uintptr_t frequencies, int pairs, uintptr_t out) {
              p.add(&Kernels::rotary, {positions, at(frequencies), pairs, at(out)});
            })
-      .def("gather",
-           [](Program& p, const Input* rows, uintptr_t x, int width, uintptr_t out) {
-             p.add(&Kernels::gather, {rows, at(x), width, at(out)});
-           })
+      .def("gather", [](Program& p, const Input* rows, uintptr_t x, int width,
+                        uintptr_t out) { p.add(&Kernels::gather, {rows, at(x), width, at(out)}); })
       .def("linear",
            [](Program& p, const Input* rows, uintptr_t x, NormTuple x_norm, MatrixTuple weight,
               uintptr_t bias, bool gated, uintptr_t residual, uintptr_t out) {
@@ -98,20 +99,19 @@ NB_MODULE(_core, m) {
            })
       .def("attention",
            [](Program& p, const Input* positions, const Input* sequences, const Input* queries,
-              bool all_queries, const Input* starts, const Input* slots, const Input* shared,
-              uintptr_t qkv, uintptr_t rotary, int rotary_pairs, NormTuple query_norm,
-              NormTuple key_norm, int heads, int kv_heads, int head_dim, float scale, uintptr_t pool,
-              bool bfloat16, uintptr_t out) {
+              bool all_queries, const Input* starts, const Input* slots, const Input* shared, uintptr_t qkv,
+              uintptr_t rotary, int rotary_pairs, NormTuple query_norm, NormTuple key_norm, int heads,
+              int kv_heads, int head_dim, float scale, uintptr_t pool, bool bfloat16, uintptr_t out) {
              p.add(&Kernels::attention,
-                   {positions, sequences, all_queries ? nullptr : queries, starts, slots, shared,
-                    at(qkv), at(rotary), rotary_pairs, norm(query_norm), norm(key_norm), heads,
-                    kv_heads, head_dim, scale, at<uint32_t>(pool), bfloat16, at(out)});
+                   {positions, sequences, all_queries ? nullptr : queries, starts, slots, shared, at(qkv),
+                    at(rotary), rotary_pairs, norm(query_norm), norm(key_norm), heads, kv_heads, head_dim,
+                    scale, at<uint32_t>(pool), bfloat16, at(out)});
            })
       .def("sample",
-           [](Program& p, uintptr_t logits, int rows, int vocab, uintptr_t temperature,
-              uintptr_t top_k, uintptr_t top_p, uintptr_t min_p, uintptr_t draws, uintptr_t out) {
-             p.add(&Kernels::sample, {at(logits), rows, vocab, at(temperature), at<int32_t>(top_k),
-                                      at(top_p), at(min_p), at<double>(draws), at<int32_t>(out)});
+           [](Program& p, uintptr_t logits, int rows, int vocab, uintptr_t temperature, uintptr_t top_k,
+              uintptr_t top_p, uintptr_t min_p, uintptr_t draws, uintptr_t out) {
+             p.add(&Kernels::sample, {at(logits), rows, vocab, at(temperature), at<int32_t>(top_k), at(top_p),
+                                      at(min_p), at<double>(draws), at<int32_t>(out)});
            })
       .def("logprobs", [](Program& p, uintptr_t logits, int rows, int vocab, uintptr_t tokens, int top,
                           uintptr_t chosen, uintptr_t top_ids, uintptr_t top_values) {

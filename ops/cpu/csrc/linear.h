@@ -63,7 +63,8 @@ struct Linear {
   void multiply_block(int first_row, int end_row, int first, int count) const {
     alignas(64) float sums[kTileRows][kTilePanels * kPanel];
     const size_t stride = size_t(words) * kPanel;
-    Product p{nullptr, row_stride, a.weight.panels + first * stride, stride, words, sums[0], kTilePanels * kPanel};
+    Product p{nullptr, row_stride,          a.weight.panels + first * stride, stride, words,
+              sums[0], kTilePanels * kPanel};
     // Between them, the tiles fetch the next task's panels, each its own part of every one.
     const int tiles = ceil_div(end_row - first_row, kTileRows);
     const int part = ceil_div(kStepWords * kPanel, tiles);

@@ -53,9 +53,8 @@ using Constant = std::integral_constant<int, N>;
 // Calls body(0) to body(N - 1) with constants, which lets an array indexed by them live in registers.
 template <int N, class Body>
 INLINE void unrolled(const Body& body) {
-  [&]<int... I>(std::integer_sequence<int, I...>) ALWAYS_INLINE {
-    (body(Constant<I>{}), ...);
-  }(std::make_integer_sequence<int, N>{});
+  [&]<int... I>(std::integer_sequence<int, I...>)
+      ALWAYS_INLINE { (body(Constant<I>{}), ...); }(std::make_integer_sequence<int, N>{});
 }
 
 // Makes the compiler load through a pointer again, where it would hold on to what it loaded before.

@@ -141,8 +141,12 @@ INLINE Vec across(Vec v, Combine combine) {
   return v;
 }
 
-INLINE Vec sum_across(Vec v) { return across(v, [](Vec a, Vec b) { return a + b; }); }
-INLINE Vec max_across(Vec v) { return across(v, [](Vec a, Vec b) { return max(a, b); }); }
+INLINE Vec sum_across(Vec v) {
+  return across(v, [](Vec a, Vec b) { return a + b; });
+}
+INLINE Vec max_across(Vec v) {
+  return across(v, [](Vec a, Vec b) { return max(a, b); });
+}
 
 // Within each group of four lanes: interleave the low (0) or high (2) halves of two vectors.
 template <int kHalf>
@@ -182,8 +186,7 @@ constexpr int every_other(int lane) {
 
 // Rounds a followed by b to bfloat16, in their own order.
 INLINE Words narrow(Vec a, Vec b) {
-  return round_to_pairs(shuffle<every_other<0>>(a, b, Lanes{}),
-                        shuffle<every_other<1>>(a, b, Lanes{}));
+  return round_to_pairs(shuffle<every_other<0>>(a, b, Lanes{}), shuffle<every_other<1>>(a, b, Lanes{}));
 }
 
 constexpr float kLog2E = 1.4426950408889634f;

@@ -22,9 +22,8 @@ ROOT = HERE.parents[2]
 def test_the_avx512_kernels_pass_with_emulated_intrinsics(tmp_path):
     for name in ("radixserve", "ops/cpu/csrc"):
         shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("*.so"))
-    flags = f'"-O1", "-Wno-psabi", "-include{HERE}/emulated_avx512.h"'
+    flags = f'"-O1", "-mavx2", "-mfma", "-Wno-psabi", "-include{HERE}/emulated_avx512.h"'
     script = re.sub(r'"-mavx512\w+", ', "", (ROOT / "setup.py").read_text()).replace('"-O3"', flags)
-    script = script.replace('"-fvisibility=hidden"', '"-fvisibility=hidden", "-mavx2", "-mfma"')
     (tmp_path / "setup.py").write_text(script)
     subprocess.run([sys.executable, "setup.py", "-q", "build_ext", "--inplace"], cwd=tmp_path, check=True)
 

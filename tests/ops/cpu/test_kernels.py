@@ -1,5 +1,7 @@
 """Every instruction set that this processor has, against the reference and against itself."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -41,7 +43,7 @@ def batch_of(sequences, outputs=(), share=True):
     rows = [list(slots) for slots, _ in sequences]
     shared = [0] + [
         share * next((i for i, (a, b) in enumerate(zip(x, y, strict=False)) if a != b), min(len(x), len(y)))
-        for x, y in zip(rows, rows[1:], strict=False)
+        for x, y in itertools.pairwise(rows)
     ]
     starts = np.cumsum([0, *map(len, rows[:-1])])
     table = SlotTable(ints(slot for row in rows for slot in row), ints(starts), ints(shared))
