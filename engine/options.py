@@ -1,14 +1,26 @@
 """The engine's options. Each field is a flag, and a keyword of LLM."""
 
-from dataclasses import dataclass, field, fields
-from typing import Any
+from dataclasses import Field, dataclass, field, fields
+from typing import Any, get_args
 
 from radixserve.errors import LoadError
 
 
-def option(default: Any, help: str, *, choices: tuple[str, ...] = (), most: float | None = None) -> Any:
-    """A field. With `most`, it is a number above 0 and up to that."""
-    return field(default=default, metadata={"help": help, "choices": choices, "most": most})
+def option(
+    default: Any,
+    help: str,
+    *,
+    choices: tuple[Any, ...] = (),
+    most: float | None = None,
+    off: int | None = None,
+) -> Any:
+    """A field. With `most`, it is a number above 0 and up to that, or else `off`."""
+    return field(default=default, metadata={"help": help, "choices": choices, "most": most, "off": off})
+
+
+def value_type(spec: Field[Any]) -> Any:
+    """An option's type, None aside."""
+    return (get_args(spec.type) or [spec.type])[0]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +37,7 @@ class EngineOptions:
         None, "share of free memory for weights and pool (default: the weights and half the rest)", most=1
     )
     max_total_tokens: int | None = option(None, "most slots in the pool", most=2**31 - 1)
+    tp_size: int = option(1, "devices that share the model", choices=(1,))
     threads: int | None = option(None, "CPU compute threads (default: the usable cores)", most=1024)
     kernels: str = option(
         "auto",
@@ -37,6 +50,9 @@ class EngineOptions:
             value, flag = getattr(self, spec.name), "--" + spec.name.replace("_", "-")
             choices, most = spec.metadata["choices"], spec.metadata["most"]
             if choices and value not in choices:
-                raise LoadError(f"{flag} must be one of {', '.join(choices)}, not {value}.")
-            if most and value is not None and not 0 < value <= most:
-                raise LoadError(f"{flag} must be above 0 and at most {most:,}, not {value}.")
+                raise LoadError(f"{flag} must be one of {', '.join(map(str, choices))}, not {value}.")
+            if not most or value in (spec.default, spec.metadata["off"]):
+                continue
+            if not (isinstance(value, int | value_type(spec)) and 0 < value <= most):
+                kind = "an integer" if value_type(spec) is int else "a number"
+                raise LoadError(f"{flag} must be {kind} above 0 and at most {most:,}, not {value!r}.")

@@ -84,7 +84,10 @@ def load_config(folder: Path) -> ModelConfig:
     eos_ids: set[int] = set()
     for source in (raw, read_json(folder / "generation_config.json")):
         listed = source.get("eos_token_id")
-        eos_ids.update([listed] if isinstance(listed, int) else listed or ())
+        for eos_id in listed if isinstance(listed, list) else [listed] * (listed is not None):
+            if not isinstance(eos_id, int):
+                raise LoadError(f"eos_token_id must be a token id or a list of them, not {listed!r}.")
+            eos_ids.add(eos_id)
     return ModelConfig(
         family=FAMILIES[architecture](hf),
         layers=hf.num_hidden_layers,

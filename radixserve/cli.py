@@ -2,9 +2,9 @@
 
 import argparse
 import sys
-import typing
 from dataclasses import fields
 
+from radixserve.engine.options import value_type
 from radixserve.errors import LoadError
 from radixserve.scheduler.process import configure_logging
 from radixserve.server.launch import serve
@@ -27,16 +27,18 @@ def build_parser() -> argparse.ArgumentParser:
         if spec.type is bool:
             parser.add_argument(flag, action="store_true", help=help)
             continue
-        kind = (typing.get_args(spec.type) or [spec.type])[0]
         help += "" if spec.default is None else " (default: %(default)s)"
-        parser.add_argument(flag, type=kind, default=spec.default, choices=spec.metadata["choices"] or None, help=help)
+        parser.add_argument(flag, type=value_type(spec), default=spec.default, choices=spec.metadata["choices"] or None, help=help)
     return parser
 
 
 def main() -> None:
-    words = sys.argv[1:]
-    arguments = vars(build_parser().parse_args(words[1:] if words[:1] == ["serve"] else words))
+    parser, words = build_parser(), sys.argv[1:]
+    serving = words[:1] == ["serve"]
+    arguments = vars(parser.parse_args(words[serving:]))
     models = arguments.pop("model"), arguments.pop("model_path")
+    if models[0] and not serving:
+        parser.error(f"{models[0]} is not a command")
     configure_logging()
     try:
         serve(models[0] or models[1] or "", ServerOptions(**arguments))

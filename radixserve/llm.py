@@ -1,9 +1,9 @@
 """Generation in the caller's process, with no HTTP."""
 
 import os
-import threading
 from collections import deque
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, cast
 
 from radixserve.models.files import fetch_metadata
@@ -11,10 +11,11 @@ from radixserve.scheduler.messages import Abort, Flush, Flushed
 from radixserve.scheduler.startup import start_scheduler
 from radixserve.server.options import TextOptions
 from radixserve.server.text.completion import Completion, join_parts
+from radixserve.server.text.conversation import Message
 from radixserve.server.text.generation import Generation
 from radixserve.server.text.intake import Intake, Prompt
 from radixserve.server.text.params import SamplingParams
-from radixserve.server.text.tokenizer import Message, Tokenizer
+from radixserve.server.text.tokenizer import Tokenizer
 
 Prompts = Prompt | Sequence[Prompt]
 Conversations = Sequence[Message] | Sequence[Sequence[Message]]
@@ -32,7 +33,8 @@ class LLM:
         folder = fetch_metadata(name)
         self._scheduler, ready = start_scheduler(name, folder, settings)
         self._intake = Intake(Tokenizer(folder, settings.chat_template, settings.trust_remote_code), ready)
-        self._lock = threading.Lock()
+        # One thread does all the scheduling: callers take turns, and Ctrl-C never lands inside a step.
+        self._worker = ThreadPoolExecutor(1, "radixserve")
         self._open: dict[int, tuple[Generation, deque[Completion]]] = {}
         self._abandoned: deque[int] = deque()
 
@@ -54,12 +56,10 @@ class LLM:
 
     def flush_cache(self) -> bool:
         """Forget every cached prefix. False, with no change, while a request is running."""
-        with self._lock:
-            self._abort_abandoned()
-            return self._scheduler.handle(Flush(0)) == [Flushed(0, True)]
+        return self._worker.submit(self._flush).result()
 
     def _chats(self, messages: Conversations, params: SamplingParams | None, stream: bool) -> list[Generation]:
-        one = not messages or isinstance(messages[0], Mapping)
+        one = not (isinstance(messages, Sequence) and messages and isinstance(messages[0], list | tuple))
         conversations = cast(Sequence[Sequence[Message]], [messages] if one else messages)
         return self._intake.chats(conversations, params or SamplingParams(), stream)
 
@@ -67,22 +67,28 @@ class LLM:
         inbox: deque[Completion] = deque()
         unfinished = len(generations)
         try:
-            with self._lock:
-                for generation in generations:
-                    self._open[generation.request.id] = generation, inbox
-                    self._scheduler.handle(generation.request)
+            self._worker.submit(self._start, generations, inbox).result()
             while unfinished:
-                with self._lock:
-                    if not inbox:
-                        self._step()
+                self._worker.submit(self._step, inbox).result()
                 while inbox:
                     unfinished -= inbox[0].finish_reason is not None
                     yield inbox.popleft()
         finally:
-            # The garbage collector may close a stream in the middle of a step, so this takes no lock.
+            # The garbage collector may close a stream on any thread, so this waits for none.
             self._abandoned.extend(generation.request.id for generation in generations if unfinished)
 
-    def _step(self) -> None:
+    def _start(self, generations: list[Generation], inbox: deque[Completion]) -> None:
+        for generation in generations:
+            self._open[generation.request.id] = generation, inbox
+            self._scheduler.handle(generation.request)
+
+    def _flush(self) -> bool:
+        self._abort_abandoned()
+        return self._scheduler.handle(Flush(0)) == [Flushed(0, True)]
+
+    def _step(self, waiting: deque[Completion]) -> None:
+        if waiting:  # Another caller's step has filled it.
+            return
         self._abort_abandoned()
         for output in self._scheduler.step():
             generation, inbox = self._open[output.id]

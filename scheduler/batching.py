@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from radixserve.cache.base import Order
+from radixserve.cache import Order
 from radixserve.engine.step import NO_LOGPROBS, SAMPLE, Choices, Step
 from radixserve.ops.batch import Batch, Ints, SlotTable
 from radixserve.scheduler.messages import Generate

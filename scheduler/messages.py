@@ -57,6 +57,7 @@ class Ready(Struct, tag=True):
 
     vocab: int
     context: int
+    native_context: int  # the model's own
     pool_slots: int
     eos_ids: list[int]
 

@@ -4,14 +4,22 @@ from dataclasses import dataclass
 
 from radixserve.engine.options import EngineOptions, option
 
+UNCHUNKED = 16_384
+
 
 @dataclass(frozen=True, kw_only=True)
 class Options(EngineOptions):
     max_running_requests: int = option(256, "most requests in a step; the others wait", most=2**16)
-    chunked_prefill_size: int = option(256, "most prompt tokens in a step", most=2**20)
+    chunked_prefill_size: int = option(
+        256, f"most prompt tokens in a step; -1 is {UNCHUNKED:,}", most=2**20, off=-1
+    )
     schedule_policy: str = option(
         "lpm",
         "longest cached prefix first, with ageing, or first come, first served",
         choices=("lpm", "fcfs"),
     )
     disable_radix_cache: bool = option(False, "reuse nothing between requests")
+
+    @property
+    def prefill_tokens(self) -> int:
+        return UNCHUNKED if self.chunked_prefill_size == -1 else self.chunked_prefill_size

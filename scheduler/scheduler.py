@@ -28,7 +28,7 @@ class Scheduler:
         self.queue = Queue(options.schedule_policy)
         self.running: list[Request] = []  # in order of admission
         self._pools = pools
-        self._budget = Budget(options.chunked_prefill_size, options.max_running_requests)
+        self._budget = Budget(options.prefill_tokens, options.max_running_requests)
         self._requests: dict[int, Request] = {}
         self._steps = 0
         self._stats = Stats()

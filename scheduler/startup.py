@@ -13,9 +13,15 @@ log = logging.getLogger(__name__)
 
 
 def start_scheduler(model: str, folder: Path, options: Options) -> tuple[Scheduler, Ready]:
-    engine = Engine(model, folder, options, options.chunked_prefill_size + options.max_running_requests)
+    engine = Engine(model, folder, options, options.prefill_tokens + options.max_running_requests)
     sizes = engine.pools.sizes
     cache = ChunkCache(sizes) if options.disable_radix_cache else RadixCache(sizes)
     log.info("%s, %s.", type(cache).__name__, cache.available_and_evictable_str())
-    ready = Ready(engine.config.vocab, engine.context, cache.room(), sorted(engine.config.eos_ids))
+    ready = Ready(
+        engine.config.vocab,
+        engine.context,
+        engine.config.context,
+        cache.room(),
+        sorted(engine.config.eos_ids),
+    )
     return Scheduler(engine, cache, list(sizes), options), ready

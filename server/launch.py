@@ -10,9 +10,9 @@ import time
 
 import uvicorn
 
-from radixserve.errors import LoadError
+from radixserve.errors import load_errors
 from radixserve.models.files import fetch_metadata
-from radixserve.server.link import SchedulerLink, launch_scheduler
+from radixserve.server.link import SchedulerGone, SchedulerLink, launch_scheduler
 from radixserve.server.options import ServerOptions
 
 log = logging.getLogger(__name__)
@@ -34,11 +34,18 @@ def serve(model: str, options: ServerOptions) -> None:
     started = time.monotonic()
     # uvicorn raises a signal again once it has shut down. Exiting this way runs our clean-up.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    with _bind(options.host, options.port) as listener:
+    family = socket.AF_INET6 if ":" in options.host else socket.AF_INET
+    no_port = f"Cannot listen on {options.host}:{options.port}"
+    # Naming the protocol makes asyncio turn off Nagle's delay on each connection.
+    with socket.socket(family, proto=socket.IPPROTO_TCP) as listener:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        with load_errors(no_port):  # before the model loads; nothing can connect until we listen
+            listener.bind((options.host, options.port))
         folder = fetch_metadata(model)
         with launch_scheduler(model, folder, options) as link:
             # These take seconds to import, which the scheduler process now spends loading.
             from radixserve.server.api.app import create_app
+            from radixserve.server.api.schemas import MAX_REQUEST_TOKENS
             from radixserve.server.text.intake import Intake
             from radixserve.server.text.tokenizer import Tokenizer
 
@@ -46,41 +53,41 @@ def serve(model: str, options: ServerOptions) -> None:
                 tokenizer = Tokenizer(folder, options.chat_template, options.trust_remote_code)
             finally:
                 ready = link.wait_until_ready()  # What is wrong with the model is told first.
-            app = create_app(link, Intake(tokenizer, ready), options.served_model_name or model)
+            app = create_app(
+                link, Intake(tokenizer, ready, MAX_REQUEST_TOKENS), options.served_model_name or model
+            )
             config = uvicorn.Config(
                 app,
                 lifespan="off",
                 log_level="warning",
                 backlog=BACKLOG,
                 timeout_keep_alive=KEEP_ALIVE_SECONDS,
-                timeout_graceful_shutdown=DRAIN_SECONDS,
+                timeout_graceful_shutdown=DRAIN_SECONDS + 2,
             )
             gc.freeze()
-            listener.listen(BACKLOG)
+            with load_errors(no_port):
+                listener.listen(BACKLOG)
             host, port = listener.getsockname()[:2]
             url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
             log.info(READY, time.monotonic() - started, url, url)
-            asyncio.run(_run(uvicorn.Server(config), listener, link))
+            Server(config, link).run([listener])
 
 
-def _bind(host: str, port: int) -> socket.socket:
-    """Claim the port before the model loads. Nothing can connect until we listen."""
-    # Naming the protocol makes asyncio turn off Nagle's delay on each connection.
-    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP)
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    try:
-        listener.bind((host, port))
-    except (OSError, OverflowError) as error:
-        listener.close()
-        raise LoadError(
-            f"Cannot listen on {host}:{port}: {error}. Choose another --host or --port."
-        ) from error
-    return listener
+class Server(uvicorn.Server):
+    """Ends with the scheduler, and tells the requests that outlast a shutdown why they were cut."""
 
+    def __init__(self, config: uvicorn.Config, link: SchedulerLink) -> None:
+        super().__init__(config)
+        self._link = link
 
-async def _run(server: uvicorn.Server, listener: socket.socket, link: SchedulerLink) -> None:
-    delivering = asyncio.create_task(link.deliver())
-    delivering.add_done_callback(lambda _: setattr(server, "should_exit", True))
-    await server.serve([listener])
-    if delivering.done():
-        delivering.result()
+    async def serve(self, sockets: list[socket.socket] | None = None) -> None:
+        delivering = asyncio.create_task(self._link.deliver())
+        delivering.add_done_callback(lambda _: setattr(self, "should_exit", True))
+        await super().serve(sockets)
+        if delivering.done():
+            delivering.result()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        error = SchedulerGone("The server is shutting down.")
+        asyncio.get_running_loop().call_later(DRAIN_SECONDS, self._link.fail_all, error)
+        await super().shutdown(sockets)

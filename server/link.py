@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import sys
 import tempfile
 from collections.abc import AsyncGenerator, Iterator, Sequence
@@ -13,7 +14,7 @@ import zmq
 import zmq.asyncio
 from msgspec import json, msgpack
 
-from radixserve.errors import LoadError
+from radixserve.errors import LoadError, load_errors
 from radixserve.scheduler.messages import Abort, Command, Failed, Flush, Flushed, Output, Ready, Reply
 from radixserve.scheduler.options import Options
 from radixserve.scheduler.process import Launch, open_socket
@@ -26,7 +27,7 @@ EXIT_POLL_MS = 200
 
 
 class SchedulerGone(Exception):
-    """The scheduler process has ended."""
+    """The scheduler process has ended, or is about to."""
 
 
 class SchedulerLink:
@@ -34,7 +35,7 @@ class SchedulerLink:
         self._process, self._loading_socket = process, socket
         # Once the loop runs, all traffic must pass through this, or a send can swallow a wake-up.
         self._socket = zmq.asyncio.Socket.from_socket(socket)
-        self._inboxes: dict[int, asyncio.Queue[Reply | None]] = {}
+        self._inboxes: dict[int, asyncio.Queue[Reply | SchedulerGone]] = {}
 
     @property
     def alive(self) -> bool:
@@ -57,9 +58,12 @@ class SchedulerLink:
                 for reply in decoder.decode(await self._socket.recv()):
                     if inbox := self._inboxes.get(reply.id):
                         inbox.put_nowait(reply)
-        for inbox in self._inboxes.values():
-            inbox.put_nowait(None)
+        self.fail_all(self._gone())
         raise self._gone()
+
+    def fail_all(self, error: SchedulerGone) -> None:
+        for inbox in self._inboxes.values():
+            inbox.put_nowait(error)
 
     async def generate(self, generations: Sequence["Generation"]) -> AsyncGenerator[Completion]:
         """The parts of all answers, as they come. Closing this early aborts what is unfinished."""
@@ -85,10 +89,10 @@ class SchedulerLink:
             return isinstance(reply, Flushed) and reply.flushed
 
     @contextlib.contextmanager
-    def _exchange(self, commands: Sequence[Command]) -> Iterator[asyncio.Queue[Reply | None]]:
+    def _exchange(self, commands: Sequence[Command]) -> Iterator[asyncio.Queue[Reply | SchedulerGone]]:
         if not self.alive:
             raise self._gone()
-        inbox: asyncio.Queue[Reply | None] = asyncio.Queue()
+        inbox: asyncio.Queue[Reply | SchedulerGone] = asyncio.Queue()
         self._send(commands)
         self._inboxes |= {command.id: inbox for command in commands}
         try:
@@ -97,9 +101,9 @@ class SchedulerLink:
             for command in commands:
                 del self._inboxes[command.id]
 
-    async def _next(self, inbox: asyncio.Queue[Reply | None]) -> Reply:
-        if (reply := await inbox.get()) is None:
-            raise self._gone()
+    async def _next(self, inbox: asyncio.Queue[Reply | SchedulerGone]) -> Reply:
+        if isinstance(reply := await inbox.get(), SchedulerGone):
+            raise SchedulerGone(*reply.args)
         return reply
 
     def _send(self, commands: Sequence[Command]) -> None:
@@ -121,10 +125,12 @@ def launch_scheduler(model: str, folder: Path, options: Options) -> Iterator[Sch
         open_socket(context) as socket,
     ):
         launch = Launch(f"ipc://{private}/socket", model, str(folder), options)
-        socket.bind(launch.address)
+        with load_errors("Cannot make a socket in TMPDIR"):
+            socket.bind(launch.address)
         # In a process group of its own, it does not get the terminal's Ctrl-C: we end it.
         command = [sys.executable, "-P", "-m", "radixserve.scheduler.process"]
-        with Popen(command, stdin=PIPE, bufsize=0, process_group=0) as process:
+        env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}  # It imports just what we would.
+        with Popen(command, env=env, stdin=PIPE, bufsize=0, process_group=0) as process:
             try:
                 assert process.stdin
                 process.stdin.write(json.encode(launch) + b"\n")

@@ -1,6 +1,9 @@
+import random
+import signal
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from radixserve import LLM, SamplingParams
@@ -49,11 +52,49 @@ def test_a_request_may_fill_the_pool_but_not_pass_it(llm):
     assert llm.flush_cache()
 
 
-def test_bad_input_raises_value_error(llm):
-    with pytest.raises(ValueError, match="not valid Unicode"):
-        llm.generate("owl \ud83e")
-    with pytest.raises(ValueError, match="max_tokens must be an integer"):
-        SamplingParams(max_tokens=2.5)
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda llm: llm.generate("owl \ud83e"), "not valid Unicode"),
+        (lambda llm: llm.generate(b"owl"), "must be text"),
+        (lambda llm: llm.generate(["a", "b"], [GREEDY, GREEDY]), "one SamplingParams"),
+        (lambda llm: llm.chat("owl"), "must be a list"),
+        (lambda llm: llm.chat({"role": "user", "content": "a"}), "must be a list"),
+        (lambda llm: llm.chat([{"content": "a"}]), "messages.0.role"),
+        (lambda llm: llm.chat([{"role": "user", "content": ["a"]}]), "messages.0.content"),
+        (lambda _: SamplingParams(max_tokens=2.5), "max_tokens must be an integer"),
+        (lambda _: SamplingParams(logprobs=False), "logprobs must be an integer"),
+        (lambda _: SamplingParams(stop=5), "stop takes"),
+        (lambda _: SamplingParams(cache_salt=["a"]), "cache_salt takes"),
+    ],
+)
+def test_bad_input_raises_value_error(llm, call, cause):
+    with pytest.raises(ValueError, match=cause):
+        call(llm)
+
+
+def test_numpy_ids_and_numbers_are_taken(llm):
+    params = SamplingParams(seed=np.int64(3), max_tokens=np.int64(2), temperature=np.float32(0))
+    assert [answer.text for answer in llm.generate(np.array([[*b"a1"], [*b"ak"]]), params)] == ["ok", " E"]
+
+
+def test_ctrl_c_leaves_the_cache_and_other_streams_whole(tiny):
+    llm, params = LLM(tiny()), SamplingParams(seed=1, max_tokens=300, ignore_eos=True)
+    expected = llm.generate("owl", params)[0].token_ids
+    stream, rng = llm.stream("owl", params), random.Random(0)
+    tokens = next(stream).token_ids
+    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        for _ in range(20):
+            with pytest.raises(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, rng.uniform(0.002, 0.006))
+                while True:
+                    llm.generate("owl hunts", params)
+    finally:
+        signal.signal(signal.SIGALRM, previous)
+    assert tokens + [token for part in stream for token in part.token_ids] == expected
+    assert llm.generate("owl", params)[0].token_ids == expected
+    llm._scheduler.cache.check_integrity()
 
 
 def test_the_offline_class_imports_no_web_library(scripted):

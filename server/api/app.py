@@ -47,7 +47,7 @@ def create_app(link: SchedulerLink, intake: Intake, model: str) -> FastAPI:
     @app.post("/v1/chat/completions")
     async def chat_completions(request: Request) -> Response:
         body = ChatBody.parse(await read_body(request))
-        generations = await asyncio.to_thread(intake.chats, [body.conversation()], body.params(), body.stream)
+        generations = await asyncio.to_thread(intake.chats, [body.messages], body.params(), body.stream)
         return AnswerResponse(ChatWriter(body, model), link.generate(generations), body.stream)
 
     @app.get("/v1/models")

@@ -1,31 +1,39 @@
 """The bodies of OpenAI's requests."""
 
-from typing import Any, Literal, Self
+from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from radixserve.errors import RequestError
 from radixserve.server.text.params import MAX_CHOICES, MAX_LOGPROBS, SamplingParams
 
 # Fields that would change the answer, with the values at which they do not. Others are ignored.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "add_generation_prompt": (True,),
     "best_of": (1,),
-    "ebnf": (),
-    "frequency_penalty": (0,),
-    "functions": ([],),
-    "logit_bias": ({},),
-    "min_tokens": (0,),
-    "presence_penalty": (0,),
-    "regex": (),
-    "repetition_penalty": (1,),
-    "response_format": ({"type": "text"},),
-    "stop_token_ids": ([],),
-    "suffix": ("",),
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
     "chat_template_kwargs": ({},),
     "continue_final_message": (False,),
+    "frequency_penalty": (0,),
+    "functions": ([],),
+    "include_stop_str_in_output": (False,),
+    "logit_bias": ({},),
+    "min_tokens": (0,),
+    "no_stop_trim": (False,),
+    "presence_penalty": (0,),
+    "repetition_penalty": (1,),
+    "response_format": ({"type": "text"},),
+    "skip_special_tokens": (True,),
+    "stop_token_ids": ([],),
+    "suffix": ("",),
+    "tool_choice": ("none", "auto"),
+    "tools": ([],),
+    **dict.fromkeys(
+        ["ebnf", "json_schema", "regex", "stop_regex", "structural_tag", "structured_outputs"], ()
+    ),
+    **dict.fromkeys(["guided_choice", "guided_grammar", "guided_json", "guided_regex"], ()),
 }
+# All prompts of a request, times n. The scheduler holds a copy for each answer.
+MAX_REQUEST_TOKENS = 2**22
 
 
 class StreamOptions(BaseModel):
@@ -70,6 +78,8 @@ class Body(BaseModel):
         if not isinstance(data, dict):
             return data
         given = {name: value for name, value in data.items() if value is not None}
+        if given.get("logprobs") is False:  # which as a number would ask for them
+            del given["logprobs"]
         for name, neutral in UNSUPPORTED.items():
             if name in given and given[name] not in neutral:
                 raise RequestError(f"{name} is not supported. Leave it out.", name)
@@ -105,15 +115,8 @@ class CompletionBody(Body):
         return self._params(16, self.logprobs, self.echo)
 
 
-class ChatMessage(BaseModel):
-    model_config = ConfigDict(extra="allow")
-
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[dict[str, Any]] | None = None
-
-
 class ChatBody(Body):
-    messages: list[ChatMessage]
+    messages: Any
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
     echo: bool = False
@@ -122,6 +125,3 @@ class ChatBody(Body):
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
         return self._params(None, self.top_logprobs if self.logprobs else None, self.echo)
-
-    def conversation(self) -> list[dict[str, Any]]:
-        return [message.model_dump(exclude_none=True) for message in self.messages]

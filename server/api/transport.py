@@ -43,7 +43,7 @@ class AnswerResponse(Response):
         try:
             await asyncio.wait([answering])
         finally:
-            left.cancel()
+            left.cancel()  # which cancels the answer too, if it is still going
         if not answering.cancelled():
             answering.result()
 

@@ -14,13 +14,23 @@ Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class Generation:
-    """`echo` is the text to put before the answer, if the prompt is to be echoed."""
+    """`echo` is the text to put before the answer, if the prompt is to be echoed.
+
+    In a `chat`, log-probabilities cover the message alone, without the EOS that ends it.
+    """
 
     def __init__(
-        self, request: Generate, index: int, params: SamplingParams, tokenizer: Tokenizer, echo: str | None
+        self,
+        request: Generate,
+        index: int,
+        params: SamplingParams,
+        tokenizer: Tokenizer,
+        *,
+        echo: str | None,
+        chat: bool,
     ) -> None:
         self.request = request
-        self._index, self._tokenizer, self._echo = index, tokenizer, echo
+        self._index, self._tokenizer, self._echo, self._chat = index, tokenizer, echo, chat
         self._utf8 = Utf8Decoder("replace")
         self._stops = StopScanner(params.stops)
         self._offset = len(echo or "")
@@ -39,9 +49,10 @@ class Generation:
 
         for i, token in enumerate(output.tokens):
             part.token_ids.append(token)
-            if part.logprobs is not None:
+            ends = token in request.stop_ids
+            if part.logprobs is not None and not (ends and self._chat):
                 part.logprobs.append(self._logprob(token, output.scores[i], self._offset))
-            if token not in self._tokenizer.special_ids and token not in request.stop_ids:
+            if not ends and self._is_text(token):
                 piece = self._utf8.decode(self._tokenizer.token_bytes(token))
                 self._offset += len(piece)
                 part.text += stops.feed(piece)
@@ -51,6 +62,13 @@ class Generation:
             part.text += stops.feed(self._utf8.decode(b"", final=True)) + stops.release()
         part.finish_reason = "stop" if stops.stopped else output.finish
         return part
+
+    def _is_text(self, token: int) -> bool:
+        """A special token is left out, unless a stop string looks for it."""
+        if token not in self._tokenizer.special_ids:
+            return True
+        spelling = self._tokenizer.token_bytes(token).decode()
+        return any(spelling in stop for stop in self._stops.stops)
 
     def _prompt_logprobs(self, text: str, scores: list[TokenScore]) -> Iterator[TokenLogprob]:
         utf8, offset = Utf8Decoder("replace"), 0

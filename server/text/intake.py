@@ -1,45 +1,60 @@
 """Turns prompts into requests that the scheduler can run, or refuses them."""
 
 import itertools
+import math
 import secrets
 from collections.abc import Sequence
 from typing import Any
 
 from radixserve.errors import RequestError
 from radixserve.scheduler.messages import Generate, Ready
+from radixserve.server.text.conversation import Message
 from radixserve.server.text.generation import Generation
 from radixserve.server.text.params import SamplingParams
-from radixserve.server.text.tokenizer import Message, Tokenizer
+from radixserve.server.text.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int]
 
 # Below this, dividing logits by the temperature can overflow, and the result is greedy anyway.
 MIN_TEMPERATURE = 1e-5
-TOO_LONG = "context_length_exceeded"
+# Tokenizing takes a hundred times a text's size, so a longer text is first measured in slices.
+SLICE_CHARACTERS = 2**18
+
+
+def _listed(value: Any) -> Any:
+    """A tuple, array or tensor as a list, and anything else as it is."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return list(value) if isinstance(value, tuple | range) else value
 
 
 class Intake:
-    def __init__(self, tokenizer: Tokenizer, model: Ready) -> None:
+    def __init__(self, tokenizer: Tokenizer, model: Ready, max_request_tokens: float = math.inf) -> None:
+        self._max_request_tokens = max_request_tokens
         self._tokenizer, self._vocab = tokenizer, model.vocab
         self._eos_ids = [*model.eos_ids, *([] if tokenizer.eos_id is None else [tokenizer.eos_id])]
         self.context = min(model.context, model.pool_slots)
-        self._holder, self._remedy = (
-            ("the context", "--context-length")
-            if model.context <= model.pool_slots
-            else ("the pool", "--max-total-tokens or --mem-fraction-static")
-        )
+        self._limit = f"the context holds {self.context:,} tokens, the answer included. Shorten the request"
+        if model.pool_slots < model.context:
+            self._limit = (
+                self._limit.replace("context", "pool")
+                + ", or raise --max-total-tokens or --mem-fraction-static"
+            )
+        elif model.context < model.native_context:
+            self._limit += ", or raise --context-length"
         self.ids = itertools.count()
 
     def completions(
         self, prompt: Prompt | Sequence[Prompt], params: SamplingParams, stream: bool
     ) -> list[Generation]:
         """For one prompt or many, each text or token ids."""
-        if not isinstance(prompt, Sequence) or (not prompt and not isinstance(prompt, str)):
+        given: Any = _listed(prompt)
+        if not isinstance(given, str | list) or given == []:
             raise RequestError(
                 "prompt must be text, token ids, or a list of either, and not empty.", "prompt"
             )
-        many = not isinstance(prompt, str) and isinstance(prompt[0], Sequence)
-        return self._prepare(prompt if many else [prompt], params, stream, "prompt")
+        many = isinstance(given, list) and isinstance(_listed(given[0]), str | list)
+        return self._prepare(given if many else [given], params, stream, "prompt")
 
     def chats(
         self, conversations: Sequence[Sequence[Message]], params: SamplingParams, stream: bool
@@ -49,41 +64,60 @@ class Intake:
     def _prepare(
         self, prompts: Sequence[Any], params: SamplingParams, stream: bool, field: str
     ) -> list[Generation]:
+        if not isinstance(params, SamplingParams):
+            raise RequestError("params must be one SamplingParams.")
         generations: list[Generation] = []
+        total = 0
         for prompt in prompts:
-            ids = self._token_ids(prompt, field)
+            ids = self._token_ids(_listed(prompt), field)
+            if (total := total + len(ids) * params.n) > self._max_request_tokens:
+                raise RequestError(
+                    f"The prompts, times n, have over {self._max_request_tokens:,} tokens. Send fewer.",
+                    field,
+                )
             max_tokens = self._max_tokens(len(ids), params.max_tokens, field)
             echo = self._text(prompt, ids) if params.echo else None
             for choice in range(params.n):
-                request = Generate(
-                    id=next(self.ids),
-                    prompt=ids,
-                    max_tokens=max_tokens,
-                    seed=secrets.randbits(64)
-                    if params.seed is None
-                    else (params.seed + (choice << 40)) % 2**64,
-                    temperature=0
-                    if params.temperature < MIN_TEMPERATURE or params.top_k == 1
-                    else params.temperature,
-                    top_k=params.top_k if 0 < params.top_k < self._vocab else 0,
-                    top_p=params.top_p,
-                    min_p=params.min_p,
-                    stop_ids=[] if params.ignore_eos else self._eos_ids,
-                    top_logprobs=params.logprobs,
-                    score_prompt=params.echo and params.logprobs is not None,
-                    namespace=params.cache_salt,
-                    stream=stream or bool(params.stops),
+                request = self._request(ids, max_tokens, params, choice, stream)
+                generations.append(
+                    Generation(
+                        request,
+                        len(generations),
+                        params,
+                        self._tokenizer,
+                        echo=echo,
+                        chat=field == "messages",
+                    )
                 )
-                generations.append(Generation(request, len(generations), params, self._tokenizer, echo))
         return generations
+
+    def _request(
+        self, ids: list[int], max_tokens: int, params: SamplingParams, choice: int, stream: bool
+    ) -> Generate:
+        greedy = params.temperature < MIN_TEMPERATURE or params.top_k == 1
+        seed = secrets.randbits(64) if params.seed is None else int(params.seed) + (choice << 40)
+        return Generate(
+            id=next(self.ids),
+            prompt=ids,
+            max_tokens=max_tokens,
+            seed=seed % 2**64,
+            temperature=0 if greedy else params.temperature,
+            top_k=params.top_k if 0 < params.top_k < self._vocab else 0,
+            top_p=params.top_p,
+            min_p=params.min_p,
+            stop_ids=[] if params.ignore_eos else self._eos_ids,
+            top_logprobs=params.logprobs,
+            score_prompt=params.echo and params.logprobs is not None,
+            namespace=params.cache_salt,
+            stream=stream or bool(params.stops),
+        )
 
     def _token_ids(self, prompt: Any, field: str) -> list[int]:
         if isinstance(prompt, str):
-            if len(prompt) > self.context * self._tokenizer.longest_token:  # not worth tokenizing
-                raise self._too_long(f"The prompt has {len(prompt):,} characters", "Shorten it", field)
+            self._refuse_huge(prompt, field)
             # A chat template writes its own special tokens, so the tokenizer must not add them again.
             prompt = self._tokenizer.encode(prompt, add_special_tokens=field == "prompt")
-        if not isinstance(prompt, Sequence):
+        if not isinstance(prompt, list):
             raise RequestError("Each prompt must be text or a list of token ids.", field)
         if not prompt:
             raise RequestError("The prompt is empty. It needs at least one token.", field)
@@ -94,18 +128,27 @@ class Intake:
                 )
         return list(prompt)
 
+    def _refuse_huge(self, text: str, field: str) -> None:
+        tokens = 0
+        for end in range(SLICE_CHARACTERS, len(text), SLICE_CHARACTERS):
+            tokens += len(
+                self._tokenizer.encode(text[end - SLICE_CHARACTERS : end], add_special_tokens=False)
+            )
+            if tokens > 2 * self.context:  # Cuts add a few tokens, never this many.
+                raise self._too_long(f"The prompt has {len(text):,} characters", field)
+
     def _max_tokens(self, prompt: int, asked: int | None, field: str) -> int:
         room = self.context - prompt
         if room < (asked != 0):
-            raise self._too_long(f"The prompt has {prompt:,} tokens", "Shorten it", field)
+            raise self._too_long(f"The prompt has {prompt:,} tokens", field)
         if asked is not None and asked > room:
-            problem = f"The prompt has {prompt:,} tokens and max_tokens asks for {asked:,} more"
-            raise self._too_long(problem, "Shorten either", field)
+            raise self._too_long(
+                f"The prompt has {prompt:,} tokens and max_tokens asks for {asked:,} more", field
+            )
         return room if asked is None else asked
 
-    def _too_long(self, problem: str, advice: str, field: str) -> RequestError:
-        limit = f"{self._holder} holds {self.context:,} tokens, the answer included"
-        return RequestError(f"{problem}, but {limit}. {advice} or raise {self._remedy}.", field, TOO_LONG)
+    def _too_long(self, problem: str, field: str) -> RequestError:
+        return RequestError(f"{problem}, but {self._limit}.", field, "context_length_exceeded")
 
     def _text(self, prompt: Prompt, ids: list[int]) -> str:
         if isinstance(prompt, str):

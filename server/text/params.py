@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
 
 from radixserve.errors import RequestError
 
@@ -36,21 +38,27 @@ class SamplingParams:
     cache_salt: str | None = None
 
     def __post_init__(self) -> None:
-        _check("temperature", self.temperature, float, 0, 100)
-        _check("top_p", self.top_p, float, 0, 1)
-        _check("min_p", self.min_p, float, 0, 1)
-        _check("top_k", self.top_k, int, -1, math.inf)
-        _check("n", self.n, int, 1, MAX_CHOICES)
-        _check("seed", self.seed or 0, int, -math.inf, math.inf)
-        _check("max_tokens", self.max_tokens or 0, int, 0, math.inf)
-        _check("logprobs", self.logprobs or 0, int, 0, MAX_LOGPROBS)
-        stops = self.stops
+        _check("temperature", self.temperature, Real, 0, 100)
+        _check("top_p", self.top_p, Real, 0, 1)
+        _check("min_p", self.min_p, Real, 0, 1)
+        _check("top_k", self.top_k, Integral, -1, math.inf)
+        _check("n", self.n, Integral, 1, MAX_CHOICES)
+        for name, low, high in (
+            ("seed", -math.inf, math.inf),
+            ("max_tokens", 0, math.inf),
+            ("logprobs", 0, MAX_LOGPROBS),
+        ):
+            if (value := getattr(self, name)) is not None:
+                _check(name, value, Integral, low, high)
+        stops = self.stops if isinstance(self.stop, Sequence | None) else [self.stop]
         if len(stops) > MAX_STOPS or not all(isinstance(s, str) and len(s) <= MAX_STOP_LENGTH for s in stops):
             raise RequestError(
                 f"stop takes up to {MAX_STOPS} strings, of up to {MAX_STOP_LENGTH:,} characters each.", "stop"
             )
-        if len(self.cache_salt or "") > MAX_SALT_LENGTH:
-            raise RequestError(f"cache_salt takes up to {MAX_SALT_LENGTH:,} characters.", "cache_salt")
+        if not isinstance(self.cache_salt, str | None) or len(self.cache_salt or "") > MAX_SALT_LENGTH:
+            raise RequestError(
+                f"cache_salt takes a string of up to {MAX_SALT_LENGTH:,} characters.", "cache_salt"
+            )
 
     @property
     def stops(self) -> list[str]:
@@ -58,11 +66,11 @@ class SamplingParams:
         return [stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop or ()) if stop]
 
 
-def _check(name: str, value: float, kind: type, low: float, high: float) -> None:
-    if not isinstance(value, int | kind):
-        raise RequestError(
-            f"{name} must be {'an integer' if kind is int else 'a number'}, not {value!r}.", name
-        )
+def _check(name: str, value: Any, kind: type, low: float, high: float) -> None:
+    fits = isinstance(value, kind) and not isinstance(value, bool)
+    if not fits:
+        wanted = "an integer" if kind is Integral else "a number"
+        raise RequestError(f"{name} must be {wanted}, not {value!r}.", name)
     if not low <= value <= high:
         bounds = f"at least {low}" if high == math.inf else f"between {low} and {high:,}"
         raise RequestError(f"{name} must be {bounds}, not {value}.", name)

@@ -7,7 +7,7 @@ class StopScanner:
     """Holds back text that may yet become a stop string. Any split of a text gives the same result."""
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
+        self.stops = stops
         self._held = ""
         self.stopped = False
 
@@ -15,11 +15,11 @@ class StopScanner:
         """The text that is now known to come before any stop."""
         text = self._held + piece
         # The first stop to be complete wins, as it would if the text came a character at a time.
-        found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
+        found = [(at + len(stop), at) for stop in self.stops if (at := text.find(stop)) >= 0]
         if found:
             self.stopped, self._held = True, ""
             return text[: min(found)[1]]
-        safe = min((_partial_start(text, stop) for stop in self._stops), default=len(text))
+        safe = min((_partial_start(text, stop) for stop in self.stops), default=len(text))
         self._held = text[safe:]
         return text[:safe]
 

@@ -2,16 +2,16 @@
 
 import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from jinja2 import TemplateSyntaxError
 from transformers import AutoTokenizer
 
 from radixserve.errors import LoadError, RequestError, load_errors
 from radixserve.models.config import transformers_config
-
-Message = Mapping[str, Any]
+from radixserve.server.text.conversation import Message, plain_messages
 
 # Byte-level BPE spells printable bytes as themselves, and the others, in order, from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -34,13 +34,13 @@ class Tokenizer:
         if chat_template:
             with load_errors("--chat-template must be a Jinja file in UTF-8"):
                 self._hf.chat_template = Path(chat_template).expanduser().read_text("utf-8-sig")
+        self._check_template()
         self._backend.no_truncation()
         self._backend.no_padding()
         self._added = self._backend.get_added_tokens_decoder()
         self._byte_level = "ByteLevel" in str(self._backend.decoder)
         self.eos_id: int | None = self._hf.eos_token_id
         self.special_ids = frozenset(token_id for token_id, token in self._added.items() if token.special)
-        self.longest_token = max(map(len, self._backend.get_vocab()))
         self.token_bytes = functools.cache(self._token_bytes)
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
@@ -59,13 +59,18 @@ class Tokenizer:
             raise RequestError(
                 "The model has no chat template. Use completions, or --chat-template.", "messages"
             )
-        if not messages:
-            raise RequestError("messages must hold at least one message.", "messages")
-        plain = [_plain(message, "developer" in str(template)) for message in messages]
+        plain = plain_messages(messages, "developer" if "developer" in str(template) else "system")
         try:
             return str(self._hf.apply_chat_template(plain, tokenize=False, add_generation_prompt=True))
         except Exception as error:  # A template is a program, and fails like one on what it does not expect.
             raise RequestError(f"The chat template refused the messages: {error}", "messages") from error
+
+    def _check_template(self) -> None:
+        try:
+            self.render([{"role": "user", "content": ""}])
+        except RequestError as error:
+            if isinstance(cause := error.__cause__, TemplateSyntaxError):
+                raise LoadError(f"Line {cause.lineno} of the chat template is invalid: {cause}") from cause
 
     def _token_bytes(self, token_id: int) -> bytes:
         """A token may be part of a character. Ids that only pad the model's vocabulary are empty."""
@@ -76,22 +81,3 @@ class Tokenizer:
             return piece.translate(_UNSPELL).encode("latin-1", "replace")
         byte = _BYTE_PIECE.fullmatch(piece)
         return bytes.fromhex(byte[1]) if byte else piece.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
-
-
-def _plain(message: Message, knows_developer: bool) -> Message:
-    """A message as templates expect it: its content a string, in a role that the template has."""
-    role, content = message.get("role"), message.get("content") or ""
-    if not isinstance(content, str):
-        for part in content:
-            if part.get("type") != "text" or not isinstance(part.get("text"), str):
-                raise RequestError(
-                    f"A content part of type {part.get('type')!r} is not supported. Each must have "
-                    "the type 'text' and a text string.",
-                    "messages",
-                )
-        content = "".join(part["text"] for part in content)
-    return {
-        **message,
-        "role": "system" if role == "developer" and not knows_developer else role,
-        "content": content,
-    }

@@ -1,6 +1,6 @@
 import numpy as np
 
-from radixserve.cache.base import Order
+from radixserve.cache import Order
 from radixserve.engine.sampler import random_draws
 from radixserve.scheduler.batching import build_step
 from radixserve.scheduler.messages import Generate

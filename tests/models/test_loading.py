@@ -89,7 +89,8 @@ def test_a_model_that_cannot_run_gets_one_clear_message(folder, changes, message
     [
         ({"context_length": 2000}, "the model's is 1,024"),
         ({"mem_fraction_static": 1e-9}, "--mem-fraction-static"),
-        ({"threads": 0}, "--threads must be above 0"),
+        ({"threads": 0}, "--threads must be an integer above 0"),
+        ({"max_total_tokens": 1e4}, "--max-total-tokens must be an integer"),
         ({"dtype": "int3"}, "--dtype must be one of"),
         ({"chat_template": "nowhere.jinja"}, "--chat-template"),
     ],
@@ -113,3 +114,16 @@ def test_files_saved_on_windows_read_like_clean_ones(folder, tiny, tmp_path):
     assert LLM(folder, chat_template=str(template)).chat(chat, PARAMS) == LLM(tiny("qwen3")).chat(
         chat, PARAMS
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("chat_template.jinja", "\n{% if %}", "Line 2 of the chat template"),
+        ("generation_config.json", '{"eos_token_id": "</s>"}', "eos_token_id must be"),
+    ],
+)
+def test_a_slip_in_an_edited_file_is_told_at_the_start(folder, name, content, message):
+    (folder / name).write_text(content)
+    with pytest.raises(LoadError, match=message):
+        LLM(folder)

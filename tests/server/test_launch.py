@@ -50,7 +50,16 @@ def test_smollm_answers_by_hub_id_and_reuses_the_conversation():
     ("signum", "status"), [(signal.SIGTERM, 0), (signal.SIGINT, 130), (signal.SIGKILL, -9)]
 )
 def test_no_way_of_ending_leaves_the_scheduler_behind(scripted, signum, status):
-    with serving("--model-path", scripted, "--disable-radix-cache", "--enable-metrics") as server:
+    with serving(
+        "--model-path",
+        scripted,
+        "--disable-radix-cache",
+        "--enable-metrics",
+        "--tp-size",
+        1,
+        "--chunked-prefill-size",
+        -1,
+    ) as server:
         scheduler = server.scheduler_pid
         assert server.send("/health")[0] == 200
         server.process.send_signal(signum)
@@ -59,16 +68,23 @@ def test_no_way_of_ending_leaves_the_scheduler_behind(scripted, signum, status):
         assert "Traceback" not in server.log.read_text()
 
 
-def test_a_dead_scheduler_fails_open_requests_and_ends_the_server(scripted):
-    with serving("serve", scripted) as server:
-        stream = server.client.completions.create(
-            model="m", prompt="z", max_tokens=10**5, temperature=0, stream=True
-        )
+@pytest.mark.parametrize(
+    ("victim", "signum", "cause", "status"),
+    [("scheduler", signal.SIGKILL, "ended with signal 9", 1), ("front", signal.SIGTERM, "shutting down", 0)],
+)
+def test_requests_that_cannot_finish_are_told_why(scripted, victim, signum, cause, status):
+    with serving("serve", scripted) as server, ThreadPoolExecutor(1) as pool:
+        endless = {"model": "m", "prompt": "z", "max_tokens": 10**5, "temperature": 0}
+        whole = pool.submit(server.send, "/v1/completions", endless)
+        wait_for(lambda: not server.flush())
+        stream = server.client.completions.create(stream=True, **endless)
         next(stream)
-        os.kill(server.scheduler_pid, signal.SIGKILL)
-        with pytest.raises(openai.APIError, match="scheduler process ended with signal 9"):
+        os.kill(server.scheduler_pid if victim == "scheduler" else server.process.pid, signum)
+        with pytest.raises(openai.APIError, match=cause):
             list(stream)
-        assert server.process.wait(30) == 1
+        assert whole.result()[0] == 503 and cause in whole.result()[1]["error"]["message"]
+        assert server.process.wait(30) == status
+        assert "Traceback" not in server.log.read_text()
 
 
 def test_a_failure_to_start_is_one_line(tmp_path):

@@ -64,8 +64,8 @@ def test_characters_split_over_tokens_stream_whole_with_their_true_bytes(server)
     choices = [chunk.choices[0] for chunk in chat(server, "2", stream=True, logprobs=True, top_logprobs=2)]
     assert [choice.delta.content for choice in choices if choice.delta.content] == ["🦉", "森"]
     entries = [entry for choice in choices for entry in choice.logprobs.content]
-    # The last token is an EOS that only generation_config.json lists.
-    assert bytes(byte for entry in entries for byte in entry.bytes).decode() == "🦉森<eot>"
+    # The answer ends at an EOS that only generation_config.json lists.
+    assert bytes(byte for entry in entries for byte in entry.bytes).decode() == "🦉森"
     assert all(
         len(entry.top_logprobs) == 2 and entry.top_logprobs[0].logprob == entry.logprob for entry in entries
     )
@@ -104,6 +104,15 @@ def test_a_chat_prompt_has_one_bos_and_takes_content_in_parts(server):
     )
     assert reply.choices[0].message.content == "<s>[user]Be 1ok END!x"
     assert reply.usage.prompt_tokens == 1 + len("[user]Be 1")
+
+
+def test_a_special_token_can_be_a_stop_string(server):
+    (choice,) = complete(server, "1", stop="x</s>", extra_body={"ignore_eos": True}).choices
+    assert (choice.text, choice.finish_reason) == ("ok END!", "stop")
+
+
+def test_logprobs_false_asks_for_none(server):
+    assert complete(server, "1", logprobs=False).choices[0].logprobs is None
 
 
 def test_completions_write_sixteen_tokens_by_default(server):
@@ -165,12 +174,16 @@ def test_cache_salt_separates_caches_and_flush_empties_them(server):
         ({"prompt": "a" * 10_000_000}, "prompt", "10,000,000 characters"),
         ({"prompt": "owl \ud83e"}, None, "Invalid JSON"),
         ({"logit_bias": {"5": 1}}, "logit_bias", "not supported"),
+        ({"guided_json": {}}, "guided_json", "not supported"),
+        ({"prompt": [5] * 8000, "n": 2048}, "prompt", "over 4,194,304 tokens"),
+        ({"messages": [{"role": "user", "text": "a"}]}, "messages", "messages.0.content"),
+        ({"messages": [{"role": "user", "content": "a"}] * 20_000}, "messages", "over 16,384"),
         ({"messages": []}, "messages", "at least one"),
         ({"messages": [{"role": "owl", "content": "a"}]}, "messages", "messages.0.role"),
         ({"messages": [{"role": "user", "content": 5}]}, "messages", "messages.0.content"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages", "image_url"),
         ({"messages": [{"role": "user", "content": "refuse"}]}, "messages", "no refusing"),
-        ({"messages": [{"role": "user"}], "top_logprobs": 500_000}, "top_logprobs", "20"),
+        ({"messages": [{"role": "user", "content": "a"}], "top_logprobs": 500_000}, "top_logprobs", "20"),
         ({"messages": [{"role": "user"}], "tools": [{"type": "function"}]}, "tools", "not supported"),
     ],
     ids=lambda value: str(value)[:30],

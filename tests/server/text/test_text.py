@@ -41,7 +41,7 @@ def tokenizers(smollm):
 @given(st.lists(st.integers(0, 300) | st.integers(0, 49_151), min_size=1, max_size=20))
 def test_text_streamed_a_token_at_a_time_is_what_transformers_decodes(tokenizers, ids):
     ours, theirs = tokenizers
-    generation = Generation(Generate(0, [1], len(ids)), 0, SamplingParams(), ours, None)
+    generation = Generation(Generate(0, [1], len(ids)), 0, SamplingParams(), ours, echo=None, chat=False)
     outputs = [*(Output(0, tokens=[token]) for token in ids), Output(0, finish="length")]
     assert "".join(generation.advance(output).text for output in outputs) == theirs.decode(
         ids, skip_special_tokens=True
