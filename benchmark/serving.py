@@ -36,6 +36,7 @@ def main() -> None:
     parser.add_argument("--servers", nargs="+", choices=SERVERS, default=["radixserve", *PEERS])
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--repeat", type=int, default=3, help="the best of this many runs counts")
+    parser.add_argument("--patience", type=float, default=120, help="seconds after which no run is repeated")
     args = parser.parse_args()
 
     peers: Path = args.peers_dir.resolve()
@@ -49,7 +50,9 @@ def main() -> None:
         with running(server, model, peers) as url:
             complete(url, "Warm up.", max_tokens=8)
             for name in args.workloads:
-                runs = [time_workload(url, WORKLOADS[name](problems)) for _ in range(args.repeat)]
+                runs: list[float] = []
+                while len(runs) < args.repeat and sum(runs) < args.patience:
+                    runs.append(time_workload(url, WORKLOADS[name](problems)))
                 print(f"{server}: {name} took {', '.join(f'{run:.2f}' for run in runs)} s", file=sys.stderr)
                 seconds.setdefault(server, {})[name] = min(runs)
     print(table(seconds))
