@@ -25,6 +25,9 @@ INSTRUCTION_SETS = {
     "aarch64": {"neon": ["-DLANES=4"]},
 }
 
+if platform.system() != "Linux" or platform.machine() not in INSTRUCTION_SETS:
+    raise SystemExit("radixserve needs Linux, on x86-64 or 64-bit Arm.")
+
 
 class BuildCore(build_ext):
     """Compiles the kernels once for each instruction set, and links them all into one module."""
