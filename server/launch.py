@@ -3,10 +3,12 @@
 import asyncio
 import gc
 import logging
+import os
 import signal
 import socket
 import sys
 import time
+from typing import Any
 
 import uvicorn
 
@@ -43,6 +45,8 @@ def serve(model: str, options: ServerOptions) -> None:
             listener.bind((options.host, options.port))
         folder = fetch_metadata(model)
         with launch_scheduler(model, folder, options) as link:
+            if not options.trust_remote_code:
+                _keep_torch_out()
             # These take seconds to import, which the scheduler process now spends loading.
             from radixserve.server.api.app import create_app
             from radixserve.server.api.schemas import MAX_REQUEST_TOKENS
@@ -71,6 +75,13 @@ def serve(model: str, options: ServerOptions) -> None:
             url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
             log.info(READY, time.monotonic() - started, url, url)
             Server(config, link).run([listener])
+
+
+def _keep_torch_out() -> None:
+    """transformers imports torch wherever it can: hundreds of megabytes that tokenizing has no use for."""
+    modules: dict[str, Any] = sys.modules
+    modules.setdefault("torch", None)  # Python's mark for a module that is not there
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
 
 
 class Server(uvicorn.Server):

@@ -32,6 +32,7 @@ def test_smollm_answers_by_hub_id_and_reuses_the_conversation():
             ]
             return server.client.chat.completions.create(model="model", messages=messages, **fields)
 
+        assert "libtorch" not in Path(f"/proc/{server.process.pid}/maps").read_text()
         question = "What is the capital of France?"
         first = ask(question, temperature=0)
         assert "Paris" in first.choices[0].message.content and first.choices[0].finish_reason == "stop"
