@@ -28,7 +28,13 @@ def build_parser() -> argparse.ArgumentParser:
             parser.add_argument(flag, action="store_true", help=help)
             continue
         help += "" if spec.default is None else " (default: %(default)s)"
-        parser.add_argument(flag, type=value_type(spec), default=spec.default, choices=spec.metadata["choices"] or None, help=help)
+        parser.add_argument(
+            flag,
+            type=value_type(spec),
+            default=spec.default,
+            choices=spec.metadata["choices"] or None,
+            help=help,
+        )
     return parser
 
 

@@ -50,7 +50,9 @@ class LLM:
         """As `generate`, in parts as they are written. Closing it stops the work."""
         return self._run(self._intake.completions(prompts, params or SamplingParams(), True))
 
-    def stream_chat(self, messages: Conversations, params: SamplingParams | None = None) -> Generator[Completion]:
+    def stream_chat(
+        self, messages: Conversations, params: SamplingParams | None = None
+    ) -> Generator[Completion]:
         """As `chat`, in parts as they are written. Closing it stops the work."""
         return self._run(self._chats(messages, params, True))
 
@@ -58,7 +60,9 @@ class LLM:
         """Forget every cached prefix. False, with no change, while a request is running."""
         return self._worker.submit(self._flush).result()
 
-    def _chats(self, messages: Conversations, params: SamplingParams | None, stream: bool) -> list[Generation]:
+    def _chats(
+        self, messages: Conversations, params: SamplingParams | None, stream: bool
+    ) -> list[Generation]:
         one = not (isinstance(messages, Sequence) and messages and isinstance(messages[0], list | tuple))
         conversations = cast(Sequence[Sequence[Message]], [messages] if one else messages)
         return self._intake.chats(conversations, params or SamplingParams(), stream)
