@@ -84,7 +84,9 @@ def load_config(folder: Path) -> ModelConfig:
     eos_ids: set[int] = set()
     for source in (raw, read_json(folder / "generation_config.json")):
         listed = source.get("eos_token_id")
-        for eos_id in listed if isinstance(listed, list) else [listed] * (listed is not None):
+        if listed is None:
+            continue
+        for eos_id in listed if isinstance(listed, list) else [listed]:
             if not isinstance(eos_id, int):
                 raise LoadError(f"eos_token_id must be a token id or a list of them, not {listed!r}.")
             eos_ids.add(eos_id)

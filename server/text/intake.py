@@ -34,14 +34,14 @@ class Intake:
         self._tokenizer, self._vocab = tokenizer, model.vocab
         self._eos_ids = [*model.eos_ids, *([] if tokenizer.eos_id is None else [tokenizer.eos_id])]
         self.context = min(model.context, model.pool_slots)
-        self._limit = f"the context holds {self.context:,} tokens, the answer included. Shorten the request"
+        holder, remedy = "context", ""
         if model.pool_slots < model.context:
-            self._limit = (
-                self._limit.replace("context", "pool")
-                + ", or raise --max-total-tokens or --mem-fraction-static"
-            )
+            holder, remedy = "pool", ", or raise --max-total-tokens or --mem-fraction-static"
         elif model.context < model.native_context:
-            self._limit += ", or raise --context-length"
+            remedy = ", or raise --context-length"
+        self._limit = (
+            f"the {holder} holds {self.context:,} tokens, the answer included. Shorten the request{remedy}"
+        )
         self.ids = itertools.count()
 
     def completions(
