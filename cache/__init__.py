@@ -3,13 +3,13 @@
 from radixserve.cache.base import (
     BasePrefixCache,
     CacheRequest,
-    Lease,
     MatchPrefixParams,
     MatchResult,
     Order,
     RadixKey,
 )
 from radixserve.cache.chunk import ChunkCache
+from radixserve.cache.lease import Lease
 from radixserve.cache.radix import RadixCache
 
 __all__ = [

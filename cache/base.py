@@ -7,11 +7,8 @@ from typing import Literal, Protocol
 
 import numpy as np
 
+from radixserve.cache.lease import STATE_POOL, Lease, Leases
 from radixserve.cache.pool import SlotPool, Slots
-from radixserve.cache.tree import Node
-
-# This pool has one state for each request. All others have one slot for each token.
-STATE_POOL = "recurrent"
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,39 +20,6 @@ class RadixKey:
 
     def __bytes__(self) -> bytes:
         return np.asarray(self.token_ids, np.int32).tobytes()
-
-
-class Lease:
-    """What one request holds in a cache. Only the cache makes and changes leases."""
-
-    def __init__(self, pools: Sequence[str]) -> None:
-        self.length = 0  # tokens that have slots
-        self._pools = pools
-        self._table = np.empty((len(pools), 0), np.int32)
-        self._state = np.empty(0, np.int32)
-        self._node: Node | None = None  # the locked prefix; slots after it are the lease's own
-        self._orders = 0
-
-    @property
-    def ready(self) -> bool:
-        """False while an order has yet to fill its slots."""
-        return not self._orders
-
-    def slots(self, pool: str = "full") -> Slots:
-        """Each token's slot, or the request's state. Valid until the cache's next change."""
-        return self._state if pool == STATE_POOL else self._table[self._pools.index(pool), : self.length]
-
-    def _extend(self, length: int) -> Slots:
-        """Make room for `length` tokens, and return the new part of the table to be filled."""
-        start, self.length = self.length, length
-        if length > self._table.shape[1]:
-            table = np.empty((len(self._pools), length + length // 2), np.int32)
-            table[:, :start] = self._table[:, :start]
-            self._table = table
-        return self._table[:, start:length]
-
-    def _own(self) -> Slots:
-        return self._table[:, self._node.end if self._node else 0 : self.length]
 
 
 class CacheRequest(Protocol):
@@ -106,7 +70,7 @@ class BasePrefixCache(ABC):
         sizes = capacity if isinstance(capacity, Mapping) else {"full": capacity}
         self._pools = {name: SlotPool(size) for name, size in sizes.items()}
         self._token_pools = {name: pool for name, pool in self._pools.items() if name != STATE_POOL}
-        self._leases: set[Lease] = set()
+        self._leases = Leases(len(self._token_pools))
         self._new_orders: list[Order] = []
         self._open_orders: dict[int, Lease] = {}
         self._order_count = 0
@@ -163,12 +127,33 @@ class BasePrefixCache(ABC):
             return False
         if missing > 0:
             self.evict(missing)
-        for pool, slots in zip(self._token_pools.values(), lease._extend(length), strict=True):
+        for pool, slots in zip(self._token_pools.values(), self._leases.extend(lease, length), strict=True):
             pool.take(slots)
         if states:
             lease._state = np.empty(1, np.int32)
             states.take(lease._state)
         return True
+
+    def allocate_next(self, leases: Sequence[Lease]) -> bool:
+        """One more slot for each lease, all at once. False, with no change, if they do not all fit.
+
+        Each must have been through `allocate`.
+        """
+        missing = len(leases) - self._available()
+        if missing > self._evictable():
+            return False
+        if missing > 0:
+            self.evict(missing)
+        slots = np.empty((len(self._token_pools), len(leases)), np.int32)
+        for pool, row in zip(self._token_pools.values(), slots, strict=True):
+            pool.take(row)
+        self._leases.append(leases, slots)
+        return True
+
+    def slot_table(self, pool: str = "full") -> Slots:
+        """Every lease's slots, each from its `start` on. Valid until the cache's next change."""
+        slots: Slots = self._leases.table[list(self._token_pools).index(pool)]
+        return slots
 
     def release(self, req: CacheRequest) -> None:
         """End the lease. What it published stays cached, and the rest is freed."""
@@ -216,7 +201,7 @@ class BasePrefixCache(ABC):
             pool.free(slots)
 
     def _lease_of(self, req: CacheRequest) -> Lease:
-        if req.lease not in self._leases:
+        if req.lease is None or req.lease not in self._leases:
             raise ValueError("The request holds no lease here. Pass it to match_prefix first.")
         return req.lease
 

@@ -4,14 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from radixserve.cache.base import (
-    BasePrefixCache,
-    CacheRequest,
-    Lease,
-    MatchPrefixParams,
-    MatchResult,
-    RadixKey,
-)
+from radixserve.cache.base import BasePrefixCache, CacheRequest, MatchPrefixParams, MatchResult, RadixKey
+from radixserve.cache.lease import Lease
 from radixserve.cache.pool import Slots
 from radixserve.cache.tree import TOKEN_BYTES, Tree
 
@@ -32,7 +26,7 @@ class RadixCache(BasePrefixCache):
         slots = tree.slots(node)
         if params.req is not None:
             lease = self._open(params.req)
-            lease._extend(node.end)[:] = slots
+            self._leases.extend(lease, node.end)[:] = slots
             lease._node = node
             tree.lock(node)
         return MatchResult(node.end, slots[0])

@@ -1,10 +1,12 @@
 """Loads a model, and runs steps on it."""
 
 import logging
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from rich.console import Console
 from rich.progress import track
@@ -12,13 +14,14 @@ from rich.progress import track
 from radixserve.engine.options import EngineOptions
 from radixserve.engine.pools import Pools, pool_sizes
 from radixserve.engine.sampler import Chosen, choose
-from radixserve.engine.step import Step, StepResult
+from radixserve.engine.step import Choices, Step, StepResult
 from radixserve.errors import LoadError
 from radixserve.models.config import load_config
 from radixserve.models.decoder import Decoder
 from radixserve.models.files import fetch_weights
 from radixserve.models.layers import Parts
 from radixserve.models.weights import DummyWeights, Safetensors
+from radixserve.ops.batch import Batch, SlotTable
 from radixserve.ops.select import select_ops
 
 log = logging.getLogger(__name__)
@@ -27,51 +30,84 @@ log = logging.getLogger(__name__)
 class Pending(NamedTuple):
     chosen: list[Chosen]
     orders: list[int]
+    wait: Callable[[], None]
+
+
+@contextmanager
+def _memory_errors() -> Iterator[None]:
+    """PyTorch's allocator, the driver and cuBLAS each have their own way to say it."""
+    try:
+        yield
+    except RuntimeError as error:
+        if "out of memory" not in str(error) and "ALLOC_FAILED" not in str(error):
+            raise
+        raise LoadError(
+            "The device ran out of memory. Lower --mem-fraction-static, --chunked-prefill-size or "
+            f"--max-running-requests, or pass --disable-cuda-graph. {str(error).splitlines()[0]}"
+        ) from error
 
 
 class Engine:
-    """Steps run in the order of `submit`, and one may be submitted before the last is collected."""
+    """Steps run in the order of `submit`, and one may be submitted before the last is collected.
 
-    def __init__(self, model: str, folder: Path, options: EngineOptions, max_step_tokens: int) -> None:
+    A step has at most `prefill_tokens` of prompts, and one more token for each of its `sequences`.
+    """
+
+    @_memory_errors()
+    def __init__(
+        self, model: str, folder: Path, options: EngineOptions, prefill_tokens: int | None, sequences: int
+    ) -> None:
         self.config = load_config(folder)
         self.context = options.context_length or self.config.context
         if self.context > self.config.context:
             raise LoadError(
                 f"--context-length is {self.context:,}, but the model's is {self.config.context:,}. Lower it."
             )
-        self._ops = select_ops(options.device, options.dtype, options.kernels, options.threads)
-        parts = Parts(self._ops)
+        o = options
+        ops = select_ops(
+            o.device, o.dtype, o.kernels, o.threads, o.attention_backend, not o.disable_cuda_graph
+        )
+        self._ops, self.asynchronous = ops, ops.asynchronous
+        self.prefill_tokens = prefill_tokens or ops.prefill_tokens
+        parts, tokens = Parts(ops), self.prefill_tokens + sequences
         self._model = Decoder(parts, self.config)
-        sizes = pool_sizes(parts, options)
+        sizes = pool_sizes(parts, options, tokens * self._model.activations)
 
         dummy = options.load_format == "dummy"
-        weights = DummyWeights() if dummy else Safetensors(fetch_weights(model, folder))
+        weights = DummyWeights(ops.device) if dummy else Safetensors(fetch_weights(model, folder))
         for layer in track(parts.loadable, "Loading weights", console=Console(stderr=True)):
             layer.load(weights)
         self.pools = Pools(parts, sizes)
-        self._forward = self._ops.compile(self._model.forward, min(max_step_tokens, max(sizes.values())))
+        log.info("Running in %s on %s, with %s.", ops.dtype, ops.device, ops.name)
+        self._forward = ops.compile(self._model.forward, min(tokens, max(sizes.values())), sequences)
         self._last: list[Chosen] = []
-        log.info("Running in %s on %s, with %s.", self._ops.dtype, self._ops.device, self._ops.name)
+        self._warm_up()
 
+    @_memory_errors()
     def submit(self, step: Step) -> Pending:
         for order in step.orders:
             self.pools.carry_out(order)
         batch, chosen = step.batch, []
         if len(batch.token_ids):
-            if (unknown := batch.token_ids < 0).any():
-                sampled = torch.cat([run.tokens for run in self._last]).cpu().numpy()
-                batch = replace(batch, token_ids=batch.token_ids.copy())
-                batch.token_ids[unknown] = sampled[-1 - batch.token_ids[unknown]]
+            if batch.token_ids.min() < 0:
+                batch = self._ops.fill_in(batch, torch.cat([run.on_device for run in self._last]))
             hidden = self._forward(batch)
             chosen = choose(
                 self._ops, self._model.logits, hidden, batch.positions[batch.outputs], step.choices
             )
         self._last = chosen
-        return Pending(chosen, [order.id for order in step.orders])
+        return Pending(chosen, [order.id for order in step.orders], self._ops.fence())
 
     def collect(self, pending: Pending) -> StepResult:
+        pending.wait()
         result = StepResult([], finished_orders=pending.orders)
         for run in pending.chosen:
             result.scores |= run.scores(len(result.tokens))
             result.tokens += run.tokens.tolist()
         return result
+
+    def _warm_up(self) -> None:
+        """One token, in a slot that nobody holds yet, so that no request waits for a kernel to compile."""
+        zero = np.zeros(1, np.int32)
+        batch = Batch(zero, zero, zero, zero, dict.fromkeys(self.pools.sizes, SlotTable(zero, zero, zero)))
+        self.collect(self.submit(Step(batch, Choices.unpack(Choices.pack()))))

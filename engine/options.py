@@ -34,7 +34,7 @@ class EngineOptions:
     )
     context_length: int | None = option(None, "most tokens in a request (default: the model's)", most=2**24)
     mem_fraction_static: float | None = option(
-        None, "share of free memory for weights and pool (default: the weights and half the rest)", most=1
+        None, "share of free memory for weights and pool (default: by device)", most=1
     )
     max_total_tokens: int | None = option(None, "most slots in the pool", most=2**31 - 1)
     tp_size: int = option(1, "devices that share the model", choices=(1,))
@@ -44,6 +44,10 @@ class EngineOptions:
         "CPU kernels; auto is the fastest that the processor runs",
         choices=("auto", "avx2", "avx512", "avx512_bf16", "neon", "reference"),
     )
+    attention_backend: str = option(
+        "auto", "on CUDA; auto is flashinfer where it is installed", choices=("auto", "flashinfer", "triton")
+    )
+    disable_cuda_graph: bool = option(False, "launch each decoding step's kernels one by one")
 
     def __post_init__(self) -> None:
         for spec in fields(self):

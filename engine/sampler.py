@@ -12,13 +12,11 @@ from radixserve.engine.step import NO_LOGPROBS, SAMPLE, Choices, TokenScore
 from radixserve.ops.base import Logprobs, Ops
 from radixserve.ops.batch import Ints, Sampling
 
-# Rows of logits held at once: enough to hide reading the head, and under 60 MB for any vocabulary here.
-LOGIT_ROWS = 96
-
 
 class Chosen(NamedTuple):
-    """A run of output rows, still on the device."""
+    """A run of output rows. They may still be on their way to the host."""
 
+    on_device: Tensor  # the tokens
     tokens: Tensor
     logprobs: Logprobs | None
     wanted: Ints
@@ -53,15 +51,17 @@ def choose(
     c = choices
     draws = random_draws(c.seeds, positions) if c.temperature.any() else np.zeros(len(positions))
     runs = []
-    for first in range(0, len(positions), LOGIT_ROWS):
-        rows = slice(first, first + LOGIT_ROWS)
+    for first in range(0, len(positions), ops.logit_rows):
+        rows = slice(first, first + ops.logit_rows)
         logits = head(hidden[rows])
         sampling = Sampling(c.temperature[rows], c.top_k[rows], c.top_p[rows], c.min_p[rows], draws[rows])
         tokens = ops.sample(logits, sampling)
         if c.targets[rows].max() != SAMPLE:
-            targets = torch.from_numpy(c.targets[rows]).to(ops.device)
+            targets = ops.upload(c.targets[rows])
             tokens = torch.where(targets == SAMPLE, tokens, targets)
         top = min(int(c.top_logprobs[rows].max()), logits.shape[1])
-        logprobs = None if top == NO_LOGPROBS else ops.logprobs(logits, tokens, top)
-        runs.append(Chosen(tokens, logprobs, c.top_logprobs[rows]))
+        logprobs = None
+        if top != NO_LOGPROBS:
+            logprobs = Logprobs(*map(ops.download, ops.logprobs(logits, tokens, top)))
+        runs.append(Chosen(tokens, ops.download(tokens), logprobs, c.top_logprobs[rows]))
     return runs

@@ -1,8 +1,9 @@
 """What goes into the engine and what comes out: plain data, with no tensors."""
 
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +12,9 @@ from radixserve.ops.batch import Batch, Floats, Ints
 
 SAMPLE = -1
 NO_LOGPROBS = -1
+
+_ROW = struct.Struct("=iiQfiff")  # the fields of Choices
+_ROWS = np.dtype(",".join(_ROW.format[1:]))
 
 
 class Order(Protocol):
@@ -37,6 +41,25 @@ class Choices:
     top_k: Ints
     top_p: Floats
     min_p: Floats
+
+    @staticmethod
+    def pack(
+        target: int = SAMPLE,
+        top_logprobs: int | None = None,
+        seed: int = 0,
+        temperature: float = 0,
+        top_k: int = 0,
+        top_p: float = 1,
+        min_p: float = 0,
+    ) -> bytes:
+        """One row. A request packs its own once, so that a step need only join them."""
+        top = NO_LOGPROBS if top_logprobs is None else top_logprobs
+        return _ROW.pack(target, top, seed, temperature, top_k, top_p, min_p)
+
+    @classmethod
+    def unpack(cls, rows: bytes) -> Self:
+        table = np.frombuffer(rows, _ROWS)
+        return cls(*(table[name].copy() for name in _ROWS.names or ()))
 
 
 @dataclass(slots=True)

@@ -48,6 +48,7 @@ class Decoder:
         self.embedding = Linear(parts, c.hidden, {"model.embed_tokens": c.vocab})
         self.blocks = [Block(parts, c, f"model.layers.{i}") for i in range(c.layers)]
         self.norm = RMSNorm(parts, "model.norm", c.hidden, c.eps)
+        self.activations = 3 * c.intermediate + 4 * c.hidden  # numbers alive at once, for each token
         self.head = self.embedding if c.tied else Linear(parts, c.hidden, {"lm_head": c.vocab})
 
     def forward(self, batch: Batch) -> Tensor:  # [outputs, hidden]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import torch
@@ -86,10 +86,11 @@ class Linear:
         parts.loadable.append(self)
 
     def load(self, weights: Weights) -> None:
+        """A matrix goes from the mapped file straight to the device, and is joined to the others there."""
         matrices, biases = [], []
         for name, width in self._outputs.items():
             matrix = weights.read(f"{name}.weight", (width, self._inputs))
-            matrices.append(self._shard.cut(matrix, self._split or 0))
+            matrices.append(self._shard.cut(matrix, self._split or 0).to(self._ops.device))
             if self._bias and self._adds:
                 bias = weights.read(f"{name}.bias", (width,))
                 biases.append(bias if self._split else self._shard.cut(bias, 0))
@@ -115,7 +116,7 @@ class PagedAttention:
     ) -> None:
         self._ops, self._query_norm, self._key_norm = parts.ops, query_norm, key_norm
         size = parts.shard.size
-        self.heads = Heads(heads.queries // size, heads.keys // size, heads.dim, heads.pool)
+        self.heads = replace(heads, queries=heads.queries // size, keys=heads.keys // size)
         parts.attention.append(self)
 
     def __call__(self, qkv: Tensor, rotary: Tensor, batch: Batch, *, outputs_only: bool) -> Tensor:

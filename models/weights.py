@@ -43,9 +43,12 @@ class DummyWeights:
 
     _PERIOD = 65_521  # drawing every number would take longer than loading; a prime keeps rows distinct
 
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         if name.endswith("norm.weight"):
             return torch.ones(shape)
         generator, count = torch.Generator().manual_seed(zlib.crc32(name.encode())), math.prod(shape)
-        noise = (0.02 * torch.randn(self._PERIOD, generator=generator)).bfloat16()
+        noise = (0.02 * torch.randn(self._PERIOD, generator=generator)).bfloat16().to(self._device)
         return noise.repeat(count // self._PERIOD + 1)[:count].view(shape)

@@ -2,13 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from radixserve.ops.batch import Batch, Sampling
+from radixserve.ops.batch import Batch, Ints, Sampling
 
 Forward = Callable[[Batch], Tensor]
 
@@ -40,6 +40,7 @@ class Heads:
     keys: int
     dim: int
     pool: str = "full"
+    window: int = 0  # keys that a query sees, its own included; 0 for all
 
 
 class Logprobs(NamedTuple):
@@ -49,31 +50,38 @@ class Logprobs(NamedTuple):
 
 
 class Ops(ABC):
-    """Operations on float32 activations of [rows, width]. `dtype` is that of weights and slots."""
+    """Operations on activations of [rows, width], in a precision of the device's choice."""
 
     name: str
     device: torch.device
-    dtype: torch.dtype
+    dtype: torch.dtype  # of weights and slots
+    asynchronous = False  # whether operations return before they are done
+    prefill_tokens = 256  # in a step: enough to reach full speed, and no more, since streams wait for them
+    logit_rows = 96  # held at once: enough to hide reading the head
 
     @abstractmethod
     def free_memory(self) -> int:
         """Bytes that can still be allocated on the device."""
 
+    def pool_bytes(self, free: int, activations: int) -> int:
+        """What pools take by default, of the bytes `free` after loading. A step holds so many numbers."""
+        return free // 2
+
     @abstractmethod
     def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Packed:
         """Copy a weight of [outputs, inputs] to the device. If gated, its first half is the gates."""
 
-    @abstractmethod
     def slot_bytes(self, heads: Heads) -> int:
         """The size of one slot in one layer."""
+        return 2 * heads.keys * heads.dim * self.dtype.itemsize
 
-    @abstractmethod
     def allocate_slots(self, heads: Heads, count: int) -> Tensor:
         """One layer's keys and values."""
+        return torch.empty(count, 2, heads.keys, heads.dim, device=self.device, dtype=self.dtype)
 
-    @abstractmethod
     def copy_slots(self, store: Tensor, source: Tensor, target: Tensor) -> None:
         """Copy slots within one layer's store."""
+        store[target] = store[source]
 
     @abstractmethod
     def embed(self, table: Packed, batch: Batch) -> Tensor:
@@ -87,7 +95,10 @@ class Ops(ABC):
     def linear(
         self, x: Tensor, weight: Packed, *, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
-        """residual + norm(x) @ weight + bias. A gated weight gives silu(gates) * values."""
+        """residual + norm(x) @ weight + bias. A gated weight gives silu(gates) * values.
+
+        The result may take the residual's memory.
+        """
 
     @abstractmethod
     def attention(
@@ -100,9 +111,13 @@ class Ops(ABC):
         *,
         query_norm: Norm | None = None,
         key_norm: Norm | None = None,
+        sinks: Tensor | None = None,  # [queries] float32 logits, in the softmax's denominator alone
         outputs_only: bool = False,
     ) -> Tensor:
-        """Norm and rotate, write all keys and values to their slots, and attend causally."""
+        """Norm and rotate, write all keys and values to their slots, and attend causally.
+
+        A slot that lies before the window of each of its sequence's queries is never read.
+        """
 
     @abstractmethod
     def take_outputs(self, x: Tensor, batch: Batch) -> Tensor:
@@ -112,15 +127,34 @@ class Ops(ABC):
     def sample(self, logits: Tensor, sampling: Sampling) -> Tensor:
         """An int32 token for each row. Tokens that tie with the last one kept are kept too."""
 
-    @abstractmethod
     def logprobs(self, logits: Tensor, tokens: Tensor, top: int) -> Logprobs:
         """The log-softmax at `tokens`, and its `top` highest values."""
+        values = logits.log_softmax(dim=-1, dtype=torch.float32)
+        best = values.topk(top)
+        return Logprobs(values.gather(1, tokens.long()[:, None])[:, 0], best.indices.int(), best.values)
+
+    def upload(self, array: Ints) -> Tensor:
+        return torch.from_numpy(array).to(self.device)
+
+    def download(self, x: Tensor) -> Tensor:
+        """A copy on the host, which holds x's values once a later fence has been waited for."""
+        return x.cpu()
+
+    def fence(self) -> Callable[[], None]:
+        """A function that waits for the operations so far, and for none that come later."""
+        return lambda: None
+
+    def fill_in(self, batch: Batch, sampled: Tensor) -> Batch:
+        """The batch to run next, in which a token id of -1 - r stands for sampled[r]."""
+        token_ids, unknown = batch.token_ids.copy(), batch.token_ids < 0
+        token_ids[unknown] = sampled.cpu().numpy()[-1 - token_ids[unknown]]
+        return replace(batch, token_ids=token_ids)
 
     def call(self, function: Callable[[Tensor], None], x: Tensor) -> None:
         """Let Python change x in place in the middle of a forward pass, as a collective does."""
         function(x)
 
-    def compile(self, forward: Forward, max_tokens: int) -> Forward:
+    def compile(self, forward: Forward, max_tokens: int, max_sequences: int) -> Forward:
         """A faster `forward`, whose result holds until the next call.
 
         `forward` must reach tensors and the batch only through these operations.

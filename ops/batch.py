@@ -13,7 +13,9 @@ Floats = NDArray[np.float32]
 class SlotTable:
     """Where one group of layers keeps each sequence's tokens."""
 
-    slots: Ints  # sequence s has position p in slots[starts[s] + p], this step's tokens included
+    # Sequence s has position p in slots[starts[s] + p], this step's tokens included. What lies between
+    # sequences is undefined, and all of it may change once the step has been submitted.
+    slots: Ints
     starts: Ints  # [sequences]
     # [sequences] How many leading slots each has in common with the one before. Sequences that share
     # a prefix are neighbours, so this describes every shared-prefix group, nested ones included.

@@ -1,5 +1,7 @@
 """Chooses the implementation for a device."""
 
+import os
+
 import torch
 
 from radixserve.errors import LoadError
@@ -8,16 +10,31 @@ from radixserve.ops.base import Ops
 from radixserve.ops.reference import ReferenceOps
 
 
-def select_ops(device: str, dtype: str, kernels: str, threads: int | None) -> Ops:
+def select_ops(
+    device: str,
+    dtype: str,
+    kernels: str,
+    threads: int | None,
+    attention_backend: str = "auto",
+    graphs: bool = True,
+) -> Ops:
+    """Each device's kernels are imported only when chosen, so that neither needs the other's."""
     if device == "auto":
         device = "cuda" if torch.cuda.is_available() and kernels in ("auto", "reference") else "cpu"
-    if device == "cuda" and not torch.cuda.is_available():
+    interpreted = os.environ.get("TRITON_INTERPRET") == "1" and kernels != "reference"
+    if device == "cuda" and not (torch.cuda.is_available() or interpreted):
         raise LoadError("PyTorch finds no CUDA device. Install its CUDA build, or use --device cpu.")
     precision = torch.float32 if dtype == "float32" else torch.bfloat16
-    if device != "cpu" or kernels == "reference":
+    if kernels == "reference":
         return ReferenceOps(torch.device(device), precision)
+    if device == "cuda":
+        try:
+            from radixserve.ops.cuda import CudaOps
+        except ImportError as error:
+            raise LoadError(f"The CUDA kernels need Triton ({error}). Install the cuda extra.") from error
+        return CudaOps(precision, attention_backend, graphs)
     try:
-        from radixserve.ops.cpu import CpuOps  # Other devices run without the C++ core built.
+        from radixserve.ops.cpu import CpuOps
     except ImportError as error:
         raise LoadError(f"The CPU kernels are not built ({error}). Install with pip.") from error
     return CpuOps(precision, kernels, threads or host.usable_cores())

@@ -1,68 +1,77 @@
 """Lays a planned step out as flat arrays."""
 
-from collections.abc import Iterable, Sequence
+from bisect import bisect
+from collections.abc import Sequence
+from operator import attrgetter
 
 import numpy as np
 
-from radixserve.cache import Order
-from radixserve.engine.step import NO_LOGPROBS, SAMPLE, Choices, Step
+from radixserve.cache import BasePrefixCache, Order
+from radixserve.cache.tree import common_tokens
+from radixserve.engine.step import Choices, Step
 from radixserve.ops.batch import Batch, Ints, SlotTable
-from radixserve.scheduler.messages import Generate
 from radixserve.scheduler.planner import Work
-
-
-def build_step(works: list[Work], pools: Iterable[str], orders: Sequence[Order]) -> Step:
-    """Sorts `works` so that shared prefixes are neighbours. The output rows follow that order."""
-    works.sort(key=lambda work: work.request.neighbourhood)
-    token_ids: list[int] = []
-    positions: list[int] = []
-    sequences: list[int] = []
-    outputs: list[int] = []
-    rows: list[tuple[Generate, int]] = []
-    for sequence, (request, _, start, end, scoring, samples) in enumerate(works):
-        offset = len(token_ids) - start
-        token_ids += request.tokens[start:end]
-        if end > len(request.tokens):  # still in the engine
-            token_ids.append(-1 - request.sampled_row)
-        positions += range(start, end)
-        sequences += [sequence] * (end - start)
-        for position in scoring:
-            outputs.append(offset + position)
-            rows.append((request.spec, request.tokens[position + 1]))
-        if samples:
-            request.sampled_row = len(rows)
-            outputs.append(offset + end - 1)
-            rows.append((request.spec, SAMPLE))
-    tables = {pool: _table([work.lease.slots(pool) for work in works]) for pool in pools if works}
-    batch = Batch(_ints(token_ids), _ints(positions), _ints(sequences), _ints(outputs), tables)
-    return Step(batch, _choices(rows), orders)
+from radixserve.scheduler.request import Request
 
 
 def _ints(values: list[int]) -> Ints:
-    return np.array(values, np.int32)
+    return np.fromiter(values, np.int32, len(values))
 
 
-def _table(rows: list[Ints]) -> SlotTable:
-    slots, lengths = np.concatenate(rows), _ints([len(row) for row in rows])
-    starts = np.cumsum(lengths, dtype=np.int32) - lengths
-    # A slot belongs to one prefix, so two rows that agree at a position agree on all before it:
-    # one binary search serves every pair of neighbours.
-    shared, limit = np.zeros_like(lengths), np.minimum(lengths[:-1], lengths[1:])
-    for bit in reversed(range(int(limit.max(initial=0)).bit_length())):
-        tried = np.minimum(shared[1:] + (1 << bit), limit)
-        same = slots[starts[:-1] + tried - 1] == slots[starts[1:] + tried - 1]
-        np.copyto(shared[1:], tried, where=same)
-    return SlotTable(slots, starts, shared)
+class Batcher:
+    """Few requests join or leave from one step to the next, so it keeps the order of those that stay."""
 
+    def __init__(self, cache: BasePrefixCache, pools: Sequence[str]) -> None:
+        self._cache, self._pools = cache, pools
+        self._order: list[Request] = []
+        self._shared = [0]  # the slots that each has in common with the one before, and a last 0
 
-def _choices(rows: list[tuple[Generate, int]]) -> Choices:
-    specs = [spec for spec, _ in rows]
-    return Choices(
-        targets=_ints([target for _, target in rows]),
-        top_logprobs=_ints([NO_LOGPROBS if s.top_logprobs is None else s.top_logprobs for s in specs]),
-        seeds=np.array([spec.seed for spec in specs], np.uint64),
-        temperature=np.array([s.temperature if target == SAMPLE else 0 for s, target in rows], np.float32),
-        top_k=_ints([spec.top_k for spec in specs]),
-        top_p=np.array([spec.top_p for spec in specs], np.float32),
-        min_p=np.array([spec.min_p for spec in specs], np.float32),
-    )
+    def build(self, works: list[Work], orders: Sequence[Order]) -> Step:
+        """Gives each work its output row."""
+        works = self._arrange(works)
+        token_ids: list[int] = []
+        outputs: list[int] = []
+        choices: list[bytes] = []
+        for work in works:
+            request = work.request
+            if not work.decodes:
+                offset = len(token_ids) - work.start
+                token_ids += request.tokens[work.start : work.end]
+                for position in work.scoring:
+                    outputs.append(offset + position)
+                    choices.append(Choices.pack(request.tokens[position + 1], request.spec.top_logprobs))
+            elif work.end > len(request.tokens):  # still in the engine
+                token_ids.append(-1 - request.sampled_row)
+            else:
+                token_ids.append(request.tokens[work.start])
+            work.row = len(outputs)
+            if work.samples:
+                request.sampled_row = work.row
+                outputs.append(len(token_ids) - 1)
+                choices.append(request.choice)
+
+        ends = _ints([work.end for work in works])
+        counts = ends - _ints([work.start for work in works])
+        sequences = np.repeat(np.arange(len(works), dtype=np.int32), counts)
+        positions = (
+            np.arange(len(token_ids), dtype=np.int32) + (ends - counts.cumsum(dtype=np.int32))[sequences]
+        )
+        starts, shared = _ints([work.lease.start for work in works]), _ints(self._shared[:-1])
+        tables = {pool: SlotTable(self._cache.slot_table(pool), starts, shared) for pool in self._pools}
+        batch = Batch(_ints(token_ids), positions, sequences, _ints(outputs), tables)
+        return Step(batch, Choices.unpack(b"".join(choices)), orders)
+
+    def _arrange(self, works: list[Work]) -> list[Work]:
+        """Sort by slots, which makes neighbours of those that share a prefix, and find what they share."""
+        work_of, order, shared = {work.request: work for work in works}, self._order, self._shared
+        for i in reversed([i for i, r in enumerate(order) if not r.placed or r not in work_of]):
+            order.pop(i).placed = False
+            shared[i : i + 2] = [min(shared[i : i + 2])]
+        for request in [request for request in work_of if not request.placed]:
+            slots, request.placed = request.neighbourhood, True
+            i = bisect(order, slots, key=attrgetter("neighbourhood"))
+            before = common_tokens(order[i - 1].neighbourhood, slots) if i else 0
+            after = common_tokens(slots, order[i].neighbourhood) if i < len(order) else 0
+            order.insert(i, request)
+            shared[i : i + 1] = before, after
+        return [work_of[request] for request in order]

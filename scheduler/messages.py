@@ -1,5 +1,6 @@
 """What the front end and the scheduler tell each other."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct
@@ -36,18 +37,18 @@ class Flush(Struct, tag=True):
     id: int
 
 
-class Output(Struct, tag=True):
+class Output(Struct, tag=True, array_like=True, gc=False):
     """A request's tokens since its last Output."""
 
     id: int
     cached_tokens: int = 0
     tokens: list[int] = []
-    scores: list[TokenScore] = []
-    prompt_scores: list[TokenScore] = []  # from the prompt's second token on, in the first Output
     finish: FinishReason | None = None
+    scores: Sequence[TokenScore] = ()
+    prompt_scores: Sequence[TokenScore] = ()  # from the prompt's second token on, in the first Output
 
 
-class Flushed(Struct, tag=True):
+class Flushed(Struct, tag=True, array_like=True):
     id: int
     flushed: bool
 

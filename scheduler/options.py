@@ -10,8 +10,8 @@ UNCHUNKED = 16_384
 @dataclass(frozen=True, kw_only=True)
 class Options(EngineOptions):
     max_running_requests: int = option(256, "most requests in a step; the others wait", most=2**16)
-    chunked_prefill_size: int = option(
-        256, f"most prompt tokens in a step; -1 is {UNCHUNKED:,}", most=2**20, off=-1
+    chunked_prefill_size: int | None = option(
+        None, f"most prompt tokens in a step; -1 is {UNCHUNKED:,} (default: by device)", most=2**20, off=-1
     )
     schedule_policy: str = option(
         "lpm",
@@ -19,7 +19,9 @@ class Options(EngineOptions):
         choices=("lpm", "fcfs"),
     )
     disable_radix_cache: bool = option(False, "reuse nothing between requests")
+    disable_overlap_schedule: bool = option(False, "plan a step only once the GPU has finished the last")
 
     @property
-    def prefill_tokens(self) -> int:
+    def prefill_tokens(self) -> int | None:
+        """None leaves it to the device."""
         return UNCHUNKED if self.chunked_prefill_size == -1 else self.chunked_prefill_size

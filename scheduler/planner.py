@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from radixserve.cache import BasePrefixCache, Lease, MatchPrefixParams
 from radixserve.scheduler.queue import Queue
@@ -12,6 +13,7 @@ from radixserve.scheduler.request import Request
 MIN_SHARED = 8
 # Slots left for each running request to grow into, so that admitting one does not preempt another.
 HEADROOM = 16
+NOTHING = range(0)
 
 
 @dataclass(frozen=True)
@@ -20,7 +22,7 @@ class Budget:
     running: int
 
 
-class Work(NamedTuple):
+class Work(Struct, gc=False):
     """Tokens [start, end) of a request. It is void if the request no longer holds that lease."""
 
     request: Request
@@ -29,27 +31,31 @@ class Work(NamedTuple):
     end: int
     scoring: range  # positions whose logits score the prompt
     samples: bool
+    decodes: bool  # whether it is just the request's latest sample
+    row: int = 0  # the output row of its sample, which follows those of `scoring`
 
 
 def plan_batch(queue: Queue, running: list[Request], cache: BasePrefixCache, budget: Budget) -> list[Work]:
     """Let running requests catch up, oldest first, and admit waiting ones with what is left."""
-    works: list[Work] = []
+    works, others = _decode_together(running, cache)
     left, before = budget.prefill_tokens, len(running)
 
     def catch_up(request: Request) -> int:
         """Returns how much of the budget it took."""
-        decoding = request.behind == 1 and request.scheduled >= len(request.spec.prompt)
+        decoding = request.behind == 1 and request.scheduled >= request.prompt_length
         count = 1 if decoding else min(request.behind, left)
         if not (count and request.lease and request.lease.ready):
             return 0
         if not _allocate(request, request.scheduled + count, queue, running, cache):
             return 0
-        works.append(_schedule(request, count))
+        works.append(_schedule(request, count, decoding))
         return 0 if decoding else count
 
-    for request in running:  # Preemption shortens this list, but only from its end.
+    for request in others:
         left -= catch_up(request)
-    if left and queue and before == len(running) < budget.running:
+    if len(running) < before:
+        return [work for work in works if work.request.lease]
+    if left and queue and before < budget.running:
         for request in _admissions(queue, running, cache):
             left -= catch_up(request)
             if not left or len(running) == budget.running:
@@ -69,32 +75,62 @@ def retire(request: Request, running: list[Request], cache: BasePrefixCache) -> 
     running.remove(request)
 
 
+def _decode_together(running: list[Request], cache: BasePrefixCache) -> tuple[list[Work], list[Request]]:
+    """Schedule those that need only the slot of their latest sample, and return the others.
+
+    Most work is of this kind, and a call to the cache for each would cost more than a GPU's step.
+    """
+    works, others = [], []
+    for request in running:
+        start, end, lease = request.scheduled, request.expected, request.lease
+        if (
+            lease
+            and lease.ready
+            and request.prompt_length <= start == lease.length == end - 1 < request.computable
+        ):
+            works.append(Work(request, lease, start, end, NOTHING, True, True))
+        else:
+            others.append(request)
+    if not cache.allocate_next([work.lease for work in works]):
+        return [], running.copy()
+    for work in works:
+        work.request.scheduled = work.end
+        work.request.expected += 1
+    return works, others
+
+
 def _admissions(queue: Queue, running: list[Request], cache: BasePrefixCache) -> Iterator[Request]:
     """Waiting requests, best first, each moved to `running` only when it is asked for."""
     prefilling = [request for request in running if request.confirmed + 1 < len(request.tokens)]
-    for request, cached in queue.ranked(cache):
-        if _follows(request, cached, prefilling, cache):
+    promised = sum(request.behind for request in prefilling)
+    for request in queue.ranked(cache):
+        if _follows(request, prefilling, cache):
             continue
         # A request that does not fit is not passed over, or a long one could wait for ever.
-        if not _admit(request, running, cache):
+        if not _admit(request, promised + HEADROOM * len(running), cache):
             return
         queue.remove(request)
         running.append(request)
         prefilling.append(request)
         yield request
+        promised += request.behind
 
 
-def _follows(request: Request, cached: int, prefilling: list[Request], cache: BasePrefixCache) -> bool:
+def _follows(request: Request, prefilling: list[Request], cache: BasePrefixCache) -> bool:
     """Whether another request is about to publish the tokens that this one would compute next."""
-    if cached + MIN_SHARED > len(request.reusable().token_ids):
+    if not prefilling:
         return False
-    wanted = request.key(cached + MIN_SHARED)
-    return any(cache.would_share(wanted, other.key(cached + MIN_SHARED)) for other in prefilling)
+    reusable = request.reusable()
+    cached = request.likely_cached = cache.probe(reusable)
+    if (end := cached + MIN_SHARED) > len(reusable.token_ids):
+        return False
+    wanted = request.tokens[cached:end]
+    alike = (other for other in prefilling if other.tokens[cached:end] == wanted)
+    return any(cache.would_share(request.key(end), other.key(end)) for other in alike)
 
 
-def _admit(request: Request, running: list[Request], cache: BasePrefixCache) -> bool:
+def _admit(request: Request, promised: int, cache: BasePrefixCache) -> bool:
     match = cache.match_prefix(MatchPrefixParams(request.reusable(), request, cow_mamba=True))
-    promised = sum(other.behind + HEADROOM for other in running)
     if len(request.tokens) - match.length + promised > cache.room():
         cache.release(request)
         return False
@@ -118,11 +154,11 @@ def _allocate(
     return True
 
 
-def _schedule(request: Request, count: int) -> Work:
+def _schedule(request: Request, count: int, decodes: bool) -> Work:
     assert request.lease
     start, end = request.scheduled, request.scheduled + count
     scoring = range(max(start, request.unscored.start), min(end, request.unscored.stop))
-    work = Work(request, request.lease, start, end, scoring, samples=end == request.expected)
+    work = Work(request, request.lease, start, end, scoring, end == request.expected, decodes)
     request.scheduled = end
     request.expected += work.samples
     return work
@@ -131,3 +167,4 @@ def _schedule(request: Request, count: int) -> Work:
 def _note_neighbourhood(request: Request) -> None:
     assert request.lease
     request.neighbourhood = request.lease.slots()[: request.confirmed].tobytes()
+    request.placed = False

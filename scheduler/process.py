@@ -5,15 +5,18 @@ import logging
 import os
 import sys
 import threading
+from collections.abc import Callable
 from pathlib import Path
 
 import zmq
 from msgspec import Struct, json, msgpack
 
 from radixserve.errors import LoadError
-from radixserve.scheduler.messages import Command, Failed, Reply
+from radixserve.scheduler.messages import Command, Failed, Ready, Reply
 from radixserve.scheduler.options import Options
 from radixserve.scheduler.scheduler import Scheduler
+
+Start = Callable[[str, Path, Options], tuple[Scheduler, Ready]]
 
 
 class Launch(Struct):
@@ -54,7 +57,8 @@ def _exit_with_parent() -> None:
     os._exit(0)
 
 
-def main() -> None:
+def main(start: Start | None = None) -> None:
+    """A benchmark may `start` a scheduler of its own."""
     launch = json.decode(sys.stdin.buffer.readline(), type=Launch)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     configure_logging()
@@ -63,14 +67,18 @@ def main() -> None:
     from radixserve.scheduler.startup import start_scheduler  # The front end imports this module too.
 
     try:
-        scheduler, ready = start_scheduler(launch.model, Path(launch.folder), launch.options)
+        scheduler, ready = (start or start_scheduler)(launch.model, Path(launch.folder), launch.options)
     except LoadError as error:
         socket.send(msgpack.encode(Failed(str(error))))
         threading.Event().wait()  # for the parent to read that, and leave
     else:
         gc.freeze()  # or each full collection would pause the streams to walk torch's objects
         socket.send(msgpack.encode(ready))
-        serve(scheduler, socket)
+        try:
+            serve(scheduler, socket)
+        except LoadError as error:
+            print(f"radixserve: {error}", file=sys.stderr, flush=True)
+            os._exit(1)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The requests that wait, and the order in which they are admitted."""
 
 from bisect import bisect_left
+from itertools import filterfalse, islice
 
 from radixserve.cache import BasePrefixCache
 from radixserve.scheduler.request import Request
@@ -9,12 +10,15 @@ from radixserve.scheduler.request import Request
 AGEING = 16
 # Only the oldest are ranked, so that a step costs the same however long the queue is.
 LOOKAHEAD = 256
+# Each ranking asks the cache about newcomers, and again about this many others, in turn.
+REFRESHED = 8
 
 
 class Queue:
     def __init__(self, policy: str) -> None:
         self._by_prefix = policy == "lpm"
         self._waiting: list[Request] = []  # oldest first
+        self._turns: dict[Request, None] = {}  # those that the cache was asked about, longest ago first
 
     def __len__(self) -> int:
         return len(self._waiting)
@@ -29,10 +33,14 @@ class Queue:
 
     def remove(self, request: Request) -> None:
         self._waiting.remove(request)
+        self._turns.pop(request, None)
 
-    def ranked(self, cache: BasePrefixCache) -> list[tuple[Request, int]]:
-        """Requests, best first, each with the length of its cached prefix."""
-        found = [(request, cache.probe(request.reusable())) for request in self._waiting[:LOOKAHEAD]]
-        if self._by_prefix:
-            found.sort(key=lambda pair: AGEING * pair[0].arrival - pair[1])
-        return found
+    def ranked(self, cache: BasePrefixCache) -> list[Request]:
+        """Requests, best first."""
+        oldest = self._waiting[:LOOKAHEAD]
+        if not self._by_prefix:
+            return oldest
+        for request in [*islice(self._turns, REFRESHED), *filterfalse(self._turns.__contains__, oldest)]:
+            request.likely_cached = cache.probe(request.reusable())
+            self._turns[request] = self._turns.pop(request, None)
+        return sorted(oldest, key=lambda request: AGEING * request.arrival - request.likely_cached)

@@ -4,8 +4,8 @@ from array import array
 from collections.abc import Sequence
 
 from radixserve.cache import Lease, RadixKey
-from radixserve.engine.step import TokenScore
-from radixserve.scheduler.messages import Generate, Output
+from radixserve.engine.step import SAMPLE, Choices, TokenScore
+from radixserve.scheduler.messages import FinishReason, Generate, Output
 
 
 class Request:
@@ -19,18 +19,26 @@ class Request:
         self.expected = len(self.tokens)  # its tokens, with those that the engine is still sampling
         self.sampled_row = 0  # the output row of its latest sample
         self.neighbourhood = b""  # sorts it beside the requests that share its slots
+        self.placed = False  # whether the batch is sorted by that
         self.cached_tokens: int | None = None  # what it found when first admitted
         # Positions whose logits have yet to score the prompt's next token.
         self.unscored = range(len(spec.prompt) - 1 if spec.score_prompt and not spec.output else 0)
-        self._limit = len(spec.prompt) + spec.max_tokens
+        self.choice = Choices.pack(
+            SAMPLE, spec.top_logprobs, spec.seed, spec.temperature, spec.top_k, spec.top_p, spec.min_p
+        )
+        self.likely_cached = 0  # while it waits: what the cache held when it last looked
+        self.prompt_length = len(spec.prompt)
+        self._left = spec.max_tokens - len(spec.output)
         # The last token of a full answer is sampled, but never computed.
-        self._computable = max(self._limit - 1, len(self.tokens))
-        self._unsent = Output(spec.id)
+        self.computable = len(self.tokens) + max(self._left - 1, 0)
+        self._unsent: list[int] = []
+        self._scores: list[TokenScore] = []
+        self._prompt_scores: list[TokenScore] = []
 
     @property
     def behind(self) -> int:
         """Tokens that could be scheduled now."""
-        return min(self.expected, self._computable) - self.scheduled
+        return min(self.expected, self.computable) - self.scheduled
 
     def key(self, length: int) -> RadixKey:
         return RadixKey(self.tokens[:length], self.spec.namespace)
@@ -45,23 +53,27 @@ class Request:
         self.expected = len(self.tokens)
 
     def score_prompt(self, scores: Sequence[TokenScore]) -> None:
-        self._unsent.prompt_scores += scores
+        self._prompt_scores += scores
         self.unscored = self.unscored[len(scores) :]
 
     def append(self, token: int, score: TokenScore | None) -> Output | None:
         """Take a sampled token. Returns what to tell the front end now, if anything."""
-        output = self._unsent
-        if len(self.tokens) < self._limit:
+        spec, unsent = self.spec, self._unsent
+        finish: FinishReason | None = None
+        if self._left > 0:
             self.tokens.append(token)
-            output.tokens.append(token)
+            unsent.append(token)
             if score:
-                output.scores.append(score)
-        if output.tokens and token in self.spec.stop_ids:
-            output.finish = "stop"
-        elif len(self.tokens) >= self._limit:
-            output.finish = "length"
-        elif not self.spec.stream:
+                self._scores.append(score)
+        self._left -= 1
+        if token in spec.stop_ids and unsent:
+            finish = "stop"
+        elif self._left <= 0:
+            finish = "length"
+        elif not spec.stream:
             return None
-        output.cached_tokens = self.cached_tokens or 0
-        self._unsent = Output(self.spec.id)
+        output, self._unsent = Output(spec.id, self.cached_tokens or 0, unsent, finish), []
+        if spec.top_logprobs is not None:
+            output.scores, output.prompt_scores = self._scores, self._prompt_scores
+            self._scores, self._prompt_scores = [], []
         return output

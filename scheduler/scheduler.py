@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from radixserve.cache import BasePrefixCache
 from radixserve.engine.step import Step, StepResult
-from radixserve.scheduler.batching import build_step
+from radixserve.scheduler.batching import Batcher
 from radixserve.scheduler.messages import Abort, Command, Flush, Flushed, Generate, Output, Reply
 from radixserve.scheduler.options import Options
 from radixserve.scheduler.planner import Budget, Work, plan_batch, publish, retire
@@ -16,8 +16,14 @@ from radixserve.scheduler.stats import Stats
 
 
 class StepRunner(Protocol):
+    asynchronous: bool  # whether submit returns before the step is done
+    prefill_tokens: int
+
     def submit(self, step: Step) -> Any: ...
     def collect(self, pending: Any) -> StepResult: ...
+
+
+Submitted = tuple[list[Work], Any]
 
 
 class Scheduler:
@@ -27,15 +33,17 @@ class Scheduler:
         self.engine, self.cache = engine, cache
         self.queue = Queue(options.schedule_policy)
         self.running: list[Request] = []  # in order of admission
-        self._pools = pools
-        self._budget = Budget(options.prefill_tokens, options.max_running_requests)
+        self._batcher = Batcher(cache, pools)
+        self._budget = Budget(engine.prefill_tokens, options.max_running_requests)
+        self._overlap = engine.asynchronous and not options.disable_overlap_schedule
+        self._in_flight: Submitted | None = None
         self._requests: dict[int, Request] = {}
         self._steps = 0
         self._stats = Stats()
 
     @property
     def busy(self) -> bool:
-        return bool(self._requests)
+        return bool(self._requests or self._in_flight)
 
     def handle(self, command: Command) -> list[Reply]:
         match command:
@@ -45,38 +53,43 @@ class Scheduler:
             case Abort() if command.id in self._requests:
                 self._remove(self._requests[command.id])
             case Flush():
-                return [Flushed(command.id, not self.busy and self.cache.flush())]
+                return [Flushed(command.id, not self._requests and self.cache.flush())]
         return []
 
     def step(self) -> list[Output]:
+        """Start a step and confirm one: the same, or with overlap the one before."""
         started = time.perf_counter()
-        works, pending = self.submit()
-        outputs = self.advance(works, self.engine.collect(pending))
+        landing = self._submit()
+        if self._overlap:
+            landing, self._in_flight = self._in_flight, landing
+        if not landing:
+            return []
+        works, pending = landing
+        outputs = self._advance(works, self.engine.collect(pending))
         self._stats.count(works, started)
         self._stats.log_if_due(len(self.running), len(self.queue), self.cache)
         return outputs
 
-    def submit(self) -> tuple[list[Work], Any]:
-        """Plan a step and start it. This may come one step ahead of `advance`."""
+    def _submit(self) -> Submitted | None:
         self._steps += 1
         works = plan_batch(self.queue, self.running, self.cache, self._budget)
-        return works, self.engine.submit(build_step(works, self._pools, self.cache.take_orders()))
+        orders = self.cache.take_orders()
+        return (works, self.engine.submit(self._batcher.build(works, orders))) if works or orders else None
 
-    def advance(self, works: list[Work], result: StepResult) -> list[Output]:
+    def _advance(self, works: list[Work], result: StepResult) -> list[Output]:
         """Confirm a step: publish its prefixes, hand out its tokens, and retire what has finished."""
         for order in result.finished_orders:
             self.cache.finish_order(order)
-        outputs, row = [], 0
-        for request, lease, start, end, scoring, samples in works:
-            first, row = row, row + len(scoring) + samples
-            if request.lease is not lease:
+        outputs, tokens, scores = [], result.tokens, result.scores
+        for work in works:
+            request, row = work.request, work.row
+            if request.lease is not work.lease:
                 continue
-            request.confirmed = end
-            if start < len(request.spec.prompt) or end - start > 1:
+            request.confirmed = work.end
+            if not work.decodes:
                 publish(request, self.cache)
-            if scoring:
-                request.score_prompt([result.scores[first + i] for i in range(len(scoring))])
-            if samples and (output := request.append(result.tokens[row - 1], result.scores.get(row - 1))):
+                request.score_prompt([scores[i] for i in range(row - len(work.scoring), row)])
+            if work.samples and (output := request.append(tokens[row], scores.get(row))):
                 outputs.append(output)
                 if output.finish:
                     self._remove(request)

@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 
 def start_scheduler(model: str, folder: Path, options: Options) -> tuple[Scheduler, Ready]:
-    engine = Engine(model, folder, options, options.prefill_tokens + options.max_running_requests)
+    engine = Engine(model, folder, options, options.prefill_tokens, options.max_running_requests)
     sizes = engine.pools.sizes
     cache = ChunkCache(sizes) if options.disable_radix_cache else RadixCache(sizes)
     log.info("%s, %s.", type(cache).__name__, cache.available_and_evictable_str())

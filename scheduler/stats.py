@@ -23,9 +23,11 @@ class Stats:
 
     def count(self, works: list[Work], started: float) -> None:
         self._seconds += time.perf_counter() - started
-        for work in works:
+        prefills = [work for work in works if not work.decodes]
+        self._sampled += len(works) - len(prefills)
+        for work in prefills:
             self._sampled += work.samples
-            self._computed += max(min(work.end, len(work.request.spec.prompt)) - work.start, 0)
+            self._computed += max(min(work.end, work.request.prompt_length) - work.start, 0)
             if work.start == work.request.cached_tokens:
                 self._cached += work.start
 

@@ -32,7 +32,7 @@ curl %s/v1/chat/completions -H 'Content-Type: application/json' \\
 """
 
 
-def serve(model: str, options: ServerOptions) -> None:
+def serve(model: str, options: ServerOptions, scheduler_module: str = "radixserve.scheduler.process") -> None:
     started = time.monotonic()
     # uvicorn raises a signal again once it has shut down. Exiting this way runs our clean-up.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
@@ -44,7 +44,7 @@ def serve(model: str, options: ServerOptions) -> None:
         with load_errors(no_port):  # before the model loads; nothing can connect until we listen
             listener.bind((options.host, options.port))
         folder = fetch_metadata(model)
-        with launch_scheduler(model, folder, options) as link:
+        with launch_scheduler(model, folder, options, scheduler_module) as link:
             if not options.trust_remote_code:
                 _keep_torch_out()
             # These take seconds to import, which the scheduler process now spends loading.

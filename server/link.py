@@ -117,7 +117,7 @@ class SchedulerLink:
 
 
 @contextlib.contextmanager
-def launch_scheduler(model: str, folder: Path, options: Options) -> Iterator[SchedulerLink]:
+def launch_scheduler(model: str, folder: Path, options: Options, module: str) -> Iterator[SchedulerLink]:
     """Start the process, behind a socket in a folder that only this user can enter."""
     with (
         tempfile.TemporaryDirectory(prefix="radixserve-") as private,
@@ -128,7 +128,7 @@ def launch_scheduler(model: str, folder: Path, options: Options) -> Iterator[Sch
         with load_errors("Cannot make a socket in TMPDIR"):
             socket.bind(launch.address)
         # In a process group of its own, it does not get the terminal's Ctrl-C: we end it.
-        command = [sys.executable, "-P", "-m", "radixserve.scheduler.process"]
+        command = [sys.executable, "-P", "-m", module]
         env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}  # It imports just what we would.
         with Popen(command, env=env, stdin=PIPE, bufsize=0, process_group=0) as process:
             try:

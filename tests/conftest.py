@@ -1,8 +1,13 @@
 import functools
+import os
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import settings
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as it is imported.
 
 from radixserve.models.files import fetch_metadata, fetch_weights
 from tests import checkpoints

@@ -104,6 +104,7 @@ class CpuOps(Ops):
         *,
         query_norm: Norm | None = None,
         key_norm: Norm | None = None,
+        sinks: Tensor | None = None,
         outputs_only: bool = False,
     ) -> Tensor:
         inputs = self._tape.inputs(batch)
@@ -113,7 +114,7 @@ class CpuOps(Ops):
         self._tape.program.attention(
             inputs.positions, inputs.sequences, queries, not outputs_only, starts, slots, shared,
             _address(qkv), _address(rotary), rotary.shape[1] // 2, _norm(query_norm), _norm(key_norm),
-            heads.queries, heads.keys, heads.dim, heads.dim**-0.5,
+            heads.queries, heads.keys, heads.dim, heads.dim**-0.5, heads.window, _address(sinks),
             store.data_ptr(), store.dtype == torch.bfloat16, _address(out),
         )  # fmt: skip
         self._tape.added()
@@ -151,7 +152,7 @@ class CpuOps(Ops):
     def call(self, function: Callable[[Tensor], None], x: Tensor) -> None:
         self._tape.call(function, x)
 
-    def compile(self, forward: Forward, max_tokens: int) -> Forward:
+    def compile(self, forward: Forward, max_tokens: int, max_sequences: int) -> Forward:
         recording = Recording(self._core, max_tokens)
         result: Tensor | None = None
 

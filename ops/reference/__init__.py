@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from radixserve.ops import host
-from radixserve.ops.base import Heads, Logprobs, Norm, Ops, Packed
+from radixserve.ops.base import Heads, Norm, Ops, Packed
 from radixserve.ops.batch import Batch, Ints, Sampling
 
 
@@ -18,6 +18,16 @@ def _rotated(x: Tensor, rotary: Tensor) -> Tensor:
     pairs = cos.shape[-1]
     u, v, rest = x[..., :pairs], x[..., pairs : 2 * pairs], x[..., 2 * pairs :]
     return torch.cat([u * cos - v * sin, v * cos + u * sin, rest], dim=-1)
+
+
+def _attended(q: Tensor, keys: Tensor, values: Tensor, visible: Tensor, sinks: Tensor | None) -> Tensor:
+    """Each of [heads, tokens, dim]. A sink is one more key, with a fixed score and no value."""
+    bias = torch.where(visible, 0.0, -torch.inf)
+    if sinks is not None:
+        keys, values = (functional.pad(x, (0, 0, 0, 1)) for x in (keys, values))
+        bias = functional.pad(bias, (0, 1)).repeat(len(q), 1, 1)
+        bias[..., -1] = sinks[:, None]
+    return functional.scaled_dot_product_attention(q, keys, values, bias, enable_gqa=True)
 
 
 def _sample_row(logits: Tensor, sampling: Sampling, row: int) -> Tensor:
@@ -50,15 +60,6 @@ class ReferenceOps(Ops):
         weight = weight.to(self.device, self.dtype, copy=True)
         return Packed(weight, bias, inputs, outputs // 2 if gated else outputs, gated)
 
-    def slot_bytes(self, heads: Heads) -> int:
-        return 2 * heads.keys * heads.dim * self.dtype.itemsize
-
-    def allocate_slots(self, heads: Heads, count: int) -> Tensor:
-        return torch.empty(count, 2, heads.keys, heads.dim, device=self.device, dtype=self.dtype)
-
-    def copy_slots(self, store: Tensor, source: Tensor, target: Tensor) -> None:
-        store[target] = store[source]
-
     def embed(self, table: Packed, batch: Batch) -> Tensor:
         return table.weight[self._indices(batch.token_ids)].float()
 
@@ -85,6 +86,7 @@ class ReferenceOps(Ops):
         *,
         query_norm: Norm | None = None,
         key_norm: Norm | None = None,
+        sinks: Tensor | None = None,
         outputs_only: bool = False,
     ) -> Tensor:
         split = [heads.queries, heads.keys, heads.keys]
@@ -98,12 +100,14 @@ class ReferenceOps(Ops):
         for sequence, start in enumerate(table.starts):
             (rows,) = (batch.sequences == sequence).nonzero()
             mine, positions = slice(rows[0], rows[-1] + 1), batch.positions[rows]
-            slots = self._indices(table.slots[start : start + positions[-1] + 1])
+            end = positions[-1] + 1
+            window = heads.window or end
+            first = max(positions[0] + 1 - window, 0)
+            slots = self._indices(table.slots[start + first : start + end])
             keys, values = store[slots].float().permute(1, 2, 0, 3)
-            visible = torch.arange(len(slots), device=self.device) <= self._indices(positions)[:, None]
-            out[mine] = functional.scaled_dot_product_attention(
-                q[mine].transpose(0, 1), keys, values, visible, enable_gqa=True
-            ).transpose(0, 1)
+            ages = self._indices(positions)[:, None] - torch.arange(first, end, device=self.device)
+            visible = (ages >= 0) & (ages < window)
+            out[mine] = _attended(q[mine].transpose(0, 1), keys, values, visible, sinks).transpose(0, 1)
         return self.take_outputs(out.flatten(1), batch) if outputs_only else out.flatten(1)
 
     def take_outputs(self, x: Tensor, batch: Batch) -> Tensor:
@@ -111,8 +115,3 @@ class ReferenceOps(Ops):
 
     def sample(self, logits: Tensor, sampling: Sampling) -> Tensor:
         return torch.stack([_sample_row(row, sampling, i) for i, row in enumerate(logits)]).int()
-
-    def logprobs(self, logits: Tensor, tokens: Tensor, top: int) -> Logprobs:
-        values = logits.log_softmax(dim=-1)
-        best = values.topk(top)
-        return Logprobs(values.gather(1, tokens.long()[:, None])[:, 0], best.indices.int(), best.values)

@@ -1,7 +1,7 @@
 """Turns one request's tokens into text as they come."""
 
 import codecs
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from radixserve.engine.step import TokenScore
 from radixserve.scheduler.messages import Generate, Output
@@ -70,7 +70,7 @@ class Generation:
         spelling = self._tokenizer.token_bytes(token).decode()
         return any(spelling in stop for stop in self._stops.stops)
 
-    def _prompt_logprobs(self, text: str, scores: list[TokenScore]) -> Iterator[TokenLogprob]:
+    def _prompt_logprobs(self, text: str, scores: Sequence[TokenScore]) -> Iterator[TokenLogprob]:
         utf8, offset = Utf8Decoder("replace"), 0
         for token, score in zip(self.request.prompt, [None, *scores], strict=True):
             yield self._logprob(token, score, offset)

@@ -1,15 +1,23 @@
+import random
+
 import numpy as np
+import pytest
+import torch
 
 from radixserve.cache import Order
 from radixserve.engine.sampler import random_draws
-from radixserve.scheduler.batching import build_step
-from radixserve.scheduler.messages import Generate
+from radixserve.errors import LoadError
+from radixserve.models.decoder import Decoder
+from radixserve.ops.base import Ops
+from radixserve.scheduler.batching import Batcher
+from radixserve.scheduler.messages import Abort, Generate
 from radixserve.scheduler.options import Options
+from radixserve.scheduler.queue import Queue
 from radixserve.scheduler.startup import start_scheduler
 
 
-def start(folder, *requests):
-    scheduler, _ = start_scheduler(str(folder), folder, Options(chunked_prefill_size=32))
+def start(folder, *requests, **options):
+    scheduler, _ = start_scheduler(str(folder), folder, Options(chunked_prefill_size=32, **options))
     for request in requests:
         scheduler.handle(request)
     return scheduler
@@ -22,16 +30,48 @@ def tokens_of(scheduler):
     return sorted(((o.id, token) for o in outputs for token in o.tokens), key=lambda pair: pair[0])
 
 
-def test_a_step_submitted_early_reads_its_tokens_from_the_engine(tiny):
-    requests = [Generate(i, list(range(i, 9 * i + 3)), 20 - i, temperature=1, seed=i) for i in range(8)]
-    early, outputs = start(tiny(), *requests), []
-    works, pending = early.submit()
-    while early.busy:
-        following = early.submit()
-        outputs += early.advance(works, early.engine.collect(pending))
-        works, pending = following
-    tokens = sorted(((o.id, token) for o in outputs for token in o.tokens), key=lambda pair: pair[0])
-    assert tokens == tokens_of(start(tiny(), *requests))
+@pytest.mark.parametrize("seed", range(4))
+def test_overlap_changes_no_bit_under_stops_aborts_and_preemption(tiny, monkeypatch, seed):
+    def run(overlap):
+        monkeypatch.setattr(Ops, "asynchronous", overlap)
+        rng, outputs = random.Random(seed), []
+        scheduler = start(tiny(), max_total_tokens=100)
+        for i in range(24):
+            prompt = list(range(rng.randrange(30))) + rng.choices(range(256), k=rng.randint(1, 20))
+            stops = rng.sample(range(256), rng.choice([0, 30]))
+            scheduler.handle(Generate(i, prompt, 45, temperature=1, seed=i, stop_ids=stops, top_logprobs=2))
+            for _ in range(rng.randrange(8)):
+                outputs += scheduler.step()
+                scheduler.cache.check_integrity()
+            if i % 4 == 3:
+                scheduler.handle(Abort(i - 3))
+        while scheduler.busy:
+            outputs += scheduler.step()
+            scheduler.cache.check_integrity()
+        assert scheduler.cache.room() == 100
+        kept = sorted((output for output in outputs if output.id % 4), key=lambda output: output.id)
+        return [(output.id, output.tokens, output.scores, output.finish) for output in kept]
+
+    preempted = []
+    put_back = Queue.put_back
+    monkeypatch.setattr(Queue, "put_back", lambda *given: preempted.append(put_back(*given)))
+    overlapped = run(True)
+    assert preempted and {"stop", "length"} <= {finish for *_, finish in overlapped}
+    assert overlapped == run(False)
+
+
+@pytest.mark.parametrize(
+    "error", [torch.OutOfMemoryError("CUDA out of memory."), RuntimeError("CUBLAS_STATUS_ALLOC_FAILED")]
+)
+def test_running_out_of_memory_names_the_flags_at_start_and_later(tiny, monkeypatch, error):
+    def fail(*_):
+        raise error
+
+    scheduler = start(tiny(), Generate(0, [5], 1))
+    monkeypatch.setattr(Decoder, "logits", fail)
+    for attempt in (scheduler.step, lambda: start(tiny())):
+        with pytest.raises(LoadError, match=r"--mem-fraction-static, --chunked-prefill-size"):
+            attempt()
 
 
 def test_a_resumed_request_goes_on_with_the_tokens_it_would_have_had(tiny):
@@ -44,7 +84,9 @@ def test_a_copy_order_moves_every_layers_slots(tiny):
     scheduler = start(tiny(), Generate(0, [5, 6, 7], 1))
     tokens_of(scheduler)
     engine, order = scheduler.engine, Order(4, "copy", "full", np.int32([2]), np.int32([50]))
-    assert engine.collect(engine.submit(build_step([], ["full"], [order]))).finished_orders == [4]
+    assert engine.collect(
+        engine.submit(Batcher(scheduler.cache, ["full"]).build([], [order]))
+    ).finished_orders == [4]
     for layer in engine.pools._layers:
         assert layer.store[0, :, 2].any() and layer.store[0, :, 50].equal(layer.store[0, :, 2])
 

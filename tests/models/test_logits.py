@@ -38,7 +38,7 @@ def our_logits(folder, ops, shard):
     for layer in parts.loadable:
         layer.load(weights)
     Pools(parts, {"full": len(TOKENS)})
-    forward, zero, logits = ops.compile(model.forward, 100), np.zeros(1, np.int32), []
+    forward, zero, logits = ops.compile(model.forward, 100, 1), np.zeros(1, np.int32), []
     table = SlotTable(np.arange(len(TOKENS), dtype=np.int32), zero, zero)
     for positions in np.split(table.slots, [100, 147, 148, 149]):
         batch = Batch(TOKENS[positions], positions, 0 * positions, positions - positions[0], {"full": table})

@@ -4,12 +4,11 @@ import logging
 import random
 import zlib
 
-import numpy as np
 import pytest
 
 from radixserve.cache import ChunkCache, RadixCache
 from radixserve.engine.step import SAMPLE, StepResult, TokenScore
-from radixserve.scheduler import stats
+from radixserve.scheduler import queue, stats
 from radixserve.scheduler.messages import Abort, Flush, Flushed, Generate
 from radixserve.scheduler.options import Options
 from radixserve.scheduler.scheduler import Scheduler
@@ -31,7 +30,8 @@ def answer(request):
 class CheckingEngine:
     """A slot holds the whole prefix that it was computed from."""
 
-    def __init__(self):
+    def __init__(self, asynchronous, prefill_tokens):
+        self.asynchronous, self.prefill_tokens = asynchronous, prefill_tokens
         self.slots, self.last, self.steps = {}, [], []
 
     @property
@@ -43,8 +43,9 @@ class CheckingEngine:
             self.slots |= {to: self.slots[at] for at, to in zip(order.source, order.target, strict=True)}
         batch, prefixes = step.batch, []
         self.steps.append(batch)
-        table = batch.tables.get("full")
-        rows = np.split(table.slots, table.starts[1:]) if table else []
+        table = batch.tables["full"]
+        lengths = dict(zip(batch.sequences, batch.positions + 1, strict=True)).values()
+        rows = [table.slots[start : start + n] for start, n in zip(table.starts, lengths, strict=True)]
         for token, position, sequence in zip(batch.token_ids, batch.positions, batch.sequences, strict=True):
             before = self.slots[rows[sequence][position - 1]] if position else b""
             prefixes.append(before + bytes([token if token >= 0 else self.last[-1 - token]]))
@@ -65,20 +66,17 @@ class CheckingEngine:
 
 
 class Rig:
-    def __init__(self, capacity=10_000, kind=RadixCache, early=False, **options):
-        self.engine, self.cache, self.capacity = CheckingEngine(), kind(capacity), capacity
-        self.scheduler = Scheduler(self.engine, self.cache, ["full"], Options(**options))
-        self.early, self.in_flight, self.outputs = early, None, []
+    def __init__(self, capacity=10_000, kind=RadixCache, overlap=False, **options):
+        options = Options(**options)
+        self.engine = CheckingEngine(overlap, options.prefill_tokens or 256)
+        self.cache, self.capacity, self.outputs = kind(capacity), capacity, []
+        self.scheduler = Scheduler(self.engine, self.cache, ["full"], options)
 
     def send(self, *commands):
         return [reply for command in commands for reply in self.scheduler.handle(command)]
 
     def step(self):
-        if self.early:
-            landing, self.in_flight = self.in_flight, self.scheduler.submit()
-            self.outputs += self.scheduler.advance(*landing) if landing else []
-        else:
-            self.outputs += self.scheduler.step()
+        self.outputs += self.scheduler.step()
         self.cache.check_integrity()
 
     def finish(self, *commands):
@@ -104,14 +102,14 @@ def text(seed, length):
     return random.Random(seed).choices(range(4, 250), k=length)
 
 
-@pytest.mark.parametrize("early", [False, True])
+@pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("seed", range(30))
-def test_random_traffic_gets_right_answers_and_returns_every_slot(seed, early):
+def test_random_traffic_gets_right_answers_and_returns_every_slot(seed, overlap):
     rng = random.Random(seed)
     rig = Rig(
         rng.choice([100, 160, 1000]),
         rng.choice([RadixCache, RadixCache, ChunkCache]),
-        early,
+        overlap,
         chunked_prefill_size=rng.choice([1, 7, 64]),
         max_running_requests=rng.choice([2, 16]),
         schedule_policy=rng.choice(["lpm", "fcfs"]),
@@ -244,12 +242,64 @@ def test_a_request_waits_for_its_order_and_an_abort_frees_nothing_before_it_is_d
     assert [len(batch.token_ids) for batch in rig.engine.steps[:3]] == [30, 0, 1]
     assert rig.tokens(1) == answer(request)
 
-    rig.send(Generate(2, request.prompt, 5))
-    step = rig.scheduler.submit()
-    rig.send(Abort(2))
+    rig = Rig(kind=CopyingCache, overlap=True)
+    rig.finish(Generate(0, request.prompt, 1))
+    rig.send(request)
+    rig.step()
+    rig.send(Abort(1))
     assert rig.cache.room() == rig.capacity - 29
-    rig.scheduler.advance(*step)
     rig.finish()
+
+
+def test_a_resumed_request_waits_for_its_order_too():
+    rig, request = Rig(kind=CopyingCache, overlap=True), Generate(1, text(0, 30), 9)
+    rig.finish(Generate(0, request.prompt, 4))
+    rig.send(Generate(1, request.prompt, 9, output=rig.tokens(0)))
+    rig.engine.steps.clear()
+    rig.step()
+    rig.step()
+    assert rig.engine.computed == 0
+    rig.finish()
+    assert rig.tokens(0) + rig.tokens(1) == answer(request)
+
+
+@pytest.mark.parametrize(("disabled", "submitted"), [(False, 2), (True, 1)])
+def test_with_overlap_the_next_step_is_submitted_before_a_token_is_read(disabled, submitted):
+    rig = Rig(overlap=True, disable_overlap_schedule=disabled)
+    rig.send(Generate(0, text(0, 5), 9))
+    while not rig.outputs:
+        rig.step()
+    assert len(rig.engine.steps) == submitted
+
+
+def test_a_stop_token_seen_a_step_late_costs_that_step_and_nothing_else():
+    rig, request = Rig(overlap=True), Generate(0, text(0, 30), 99, stop_ids=[3])
+    rig.send(request)
+    while not rig.finished():
+        rig.step()
+    written = answer(request)
+    assert rig.engine.computed == 30 + len(written) and rig.cache.room() == rig.capacity
+    # The next request takes the slot that the wasted step is still writing.
+    following = Generate(1, [*request.prompt, *written, 7], 5)
+    rig.finish(following)
+    assert (rig.tokens(0), rig.tokens(1)) == (written, answer(following))
+    assert rig.of(1)[0].cached_tokens == 30 + len(written) - 1
+
+
+def test_a_step_in_flight_for_a_finished_request_does_not_refuse_a_flush():
+    rig = Rig(overlap=True)
+    rig.send(Generate(0, text(0, 30), 99))
+    rig.step()
+    assert rig.send(Abort(0), Flush(1)) == [Flushed(1, True)]
+    rig.finish()
+    assert not rig.outputs
+
+
+def test_a_long_queue_learns_of_a_prefix_that_was_cached_after_it_arrived():
+    rig = Rig(max_running_requests=1)
+    cold = [Generate(i, text(i, 20), 1) for i in range(1, 200)]
+    rig.finish(Generate(0, text(0, 90), 1), *cold, Generate(200, text(0, 90), 1))
+    assert rig.finished().index(200) <= 200 / queue.REFRESHED + 1
 
 
 def test_the_log_line_has_throughput_hit_rate_and_pools(caplog, monkeypatch):

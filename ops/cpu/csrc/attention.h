@@ -39,20 +39,21 @@ class AttentionTask {
   }
 
  private:
-  // Queries [first, end) of this task read `keys` keys from `position` on.
+  // Queries [first, end) of this task read keys [skipped, keys) of the block at `position`.
   struct Visit {
     const int32_t* slots;
-    int position, keys, first, end;
+    int position, skipped, keys, first, end;
   };
   struct Row {
     Vec peak;   // the highest score so far, in each lane
     Vec total;  // the softmax's denominator, spread over the lanes
-    int position;
+    int oldest, position;  // the first and the last key that it sees
   };
   static constexpr size_t kValueStride = F::words(kBlockKeys) * kPanel;
 
   int token(int query) const { return a.queries ? (*a.queries)[first_ + query] : first_ + query; }
   int position(int query) const { return rows_[query * group_].position; }
+  int oldest(int query) const { return rows_[query * group_].oldest; }
   int sequence(int query) const { return (*a.sequences)[token(query)]; }
 
   void begin_rows() {
@@ -64,7 +65,12 @@ class AttentionTask {
       for (int i = 0; i < width_; i += kPanel) {
         F::store_row(queries_ + row * query_stride_, i, q.at(i) * scale, q.at(i + kLanes) * scale);
       }
-      rows_[row] = {splat(-INFINITY), Vec{}, (*a.positions)[t]};
+      const int position = (*a.positions)[t];
+      rows_[row] = {splat(-INFINITY), Vec{}, a.window ? std::max(position + 1 - a.window, 0) : 0, position};
+      if (a.sinks) {
+        rows_[row].peak = splat(a.sinks[head] * kLog2E);
+        rows_[row].total[0] = 1;
+      }
     }
     std::fill_n(sums_, count_ * group_ * width_, 0.f);
   }
@@ -78,35 +84,41 @@ class AttentionTask {
   }
 
   int plan_visits() {
-    int last = 0, visits = 0;
-    for (int query = 0; query < count_; ++query) last = std::max(last, position(query));
+    int earliest = oldest(0), last = 0, visits = 0;
+    for (int query = 0; query < count_; ++query) {
+      earliest = std::min(earliest, oldest(query));
+      last = std::max(last, position(query));
+    }
     visits_ = scratch<Visit, Visit>(size_t(last / kBlockKeys + 1) * count_);
-    for (int start = 0; start <= last; start += kBlockKeys) {
+    for (int start = earliest / kBlockKeys * kBlockKeys; start <= last; start += kBlockKeys) {
       for (int query = 0; query < count_; ++query) {
-        if (position(query) < start) continue;
+        if (position(query) < start || oldest(query) >= start + kBlockKeys) continue;
+        const int skipped = std::max(oldest(query) - start, 0);
         const int keys = std::min(kBlockKeys, position(query) + 1 - start);
         Visit* open = visits ? &visits_[visits - 1] : nullptr;
         if (open && open->position == start && open->end == query && shares(query, start + kBlockKeys)) {
+          open->skipped = std::min(open->skipped, skipped);
           open->keys = std::max(open->keys, keys);
           ++open->end;
         } else {
           const int32_t* slots = a.slots->data + (*a.starts)[sequence(query)] + start;
-          visits_[visits++] = {slots, start, keys, query, query + 1};
+          visits_[visits++] = {slots, start, skipped, keys, query, query + 1};
         }
       }
     }
     return visits;
   }
 
-  // Finds a block's entries, and lists them for fetching. A short block repeats its last, masked later.
+  // Finds a block's entries, and lists them for fetching. Those left out repeat one, masked later.
   void locate(const Visit& visit, const uint32_t** entries) {
     const Pool<F> pool = pool_;
     const uint32_t** piece = pieces_;
-    for (int key = 0, keys = visit.keys, head = head_; key < keys; ++key) {
+    for (int key = visit.skipped, keys = visit.keys, head = head_; key < keys; ++key) {
       const uint32_t* entry = entries[key] = pool.entry(visit.slots[key], head);
       for (int w = 0; w < 2 * pool.words; w += FetchList::kPieceWords) *piece++ = entry + w;
     }
     fetch_ = {pieces_, piece};
+    std::fill_n(entries, visit.skipped, entries[visit.skipped]);
     std::fill(entries + visit.keys, entries + kBlockKeys, entries[visit.keys - 1]);
   }
 
@@ -130,6 +142,9 @@ class AttentionTask {
       for (int v = visible / kLanes; v < kVectors; ++v) {
         const int left = visible - v * kLanes;
         scores[r][v] = left <= 0 ? splat(-INFINITY) : lane_numbers() < left ? scores[r][v] : splat(-INFINITY);
+      }
+      for (int v = 0, hidden = rows[r].oldest - visit.position; hidden > 0; ++v, hidden -= kLanes) {
+        scores[r][v] = lane_numbers() < hidden ? splat(-INFINITY) : scores[r][v];
       }
       Vec peak = rows[r].peak;
       UNROLL for (int v = 0; v < kVectors; ++v) peak = max(peak, scores[r][v]);

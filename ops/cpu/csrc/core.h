@@ -85,7 +85,9 @@ struct AttentionArgs {
   Norm query_norm, key_norm;
   int heads, kv_heads, head_dim;
   float scale;
-  uint32_t* pool;  // [pages, kv_heads, kPageSlots, 2, padded head_dim]
+  int window;          // keys that a query sees, its own included; 0 for all
+  const float* sinks;  // [heads] or null
+  uint32_t* pool;      // [pages, kv_heads, kPageSlots, 2, padded head_dim]
   bool bfloat16;
   float* out;  // [queries, heads, head_dim]
 };

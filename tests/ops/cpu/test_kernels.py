@@ -95,16 +95,18 @@ class Layer:
         self.ops, self.heads, self.store = ops, heads, ops.allocate_slots(heads, 1000)
         self.qkv = torch.randn(1000, (heads.queries + 2 * heads.keys) * heads.dim, generator=generator)
         self.frequencies = 0.7 ** torch.arange(heads.dim // 2)
-        self.norms = {
+        self.extras = {
             n: Norm(1 + torch.rand(heads.dim, generator=generator), 1e-6) for n in ("query_norm", "key_norm")
         }
+        if heads.window:
+            self.extras["sinks"] = 4 * torch.randn(heads.queries, generator=generator)
 
     def run(self, sequences, outputs=None, share=True):
         batch = batch_of(sequences, outputs or (), share)
         qkv = self.qkv[[slot for slots, start in sequences for slot in slots[start:]]]
         rotary = self.ops.rotary(self.frequencies, batch)
         return self.ops.attention(
-            qkv, rotary, self.heads, self.store, batch, outputs_only=outputs is not None, **self.norms
+            qkv, rotary, self.heads, self.store, batch, outputs_only=outputs is not None, **self.extras
         )
 
 
@@ -116,7 +118,13 @@ def nested_sequences():
     return inner, [*zip(rows, (200, 200, 200, 70), strict=True), (slots[600:665], 0)]
 
 
-HEADS = [Heads(9, 3, 64), Heads(2, 2, 128), Heads(7, 1, 20)]
+HEADS = [
+    Heads(9, 3, 64),
+    Heads(2, 2, 128),
+    Heads(7, 1, 20),
+    Heads(4, 2, 32, window=5),
+    Heads(4, 1, 32, window=100),
+]
 
 
 @pytest.mark.parametrize("heads", HEADS, ids=str)
@@ -160,6 +168,14 @@ def test_a_shared_block_is_read_through_the_first_sequence_alone(ops):
     assert torch.equal(ops.attention(*arguments), expected)
 
 
+def test_slots_before_the_window_are_never_read(ops):
+    layer = Layer(ops, Heads(4, 2, 32, window=20))
+    expected = layer.run([(range(100), 0)])[-3:]
+    layer.qkv[999] = torch.nan
+    layer.run([([999], 0)])
+    assert torch.equal(layer.run([([999] * 78 + [*range(78, 100)], 97)]), expected)
+
+
 def test_copied_slots_attend_like_their_source(ops):
     layer = Layer(ops, HEADS[0])
     expected = layer.run([([*range(100), 900], 0)])[-1:]
@@ -181,7 +197,7 @@ def test_a_recording_replays_at_any_size_around_a_python_call(ops):
         ops.call(double, x)
         return ops.linear(ops.take_outputs(x, batch), weight)
 
-    replay = ops.compile(forward, 40)
+    replay = ops.compile(forward, 40, 1)
     for size, outputs in ((3, [2]), (40, [0, 7, 39]), (5, [])):
         batch = batch_of([(range(size), 0)], outputs)
         assert torch.equal(replay(batch), forward(batch))

@@ -1,0 +1,147 @@
+"""Paged attention over the tiles of a plan, and the merge of a query's partial results.
+
+A result is a softmax-weighted sum over some keys, with the base-2 logarithm of the softmax's denominator.
+"""
+
+import math
+
+import triton.language as tl
+from torch import Tensor
+
+from radixserve.ops.base import Heads
+from radixserve.ops.cuda.kernels import INTERPRETED, jit, power_of_2
+
+# Query heads in a tile: the height of one Hopper matrix instruction. At this height a block of keys
+# takes less time to multiply than to read, so one shape serves decoding too.
+TILE_ROWS = 64
+# Two blocks of keys and two of values fit the 99 KB of shared memory of the smallest recent GPUs.
+BLOCK_BYTES = 16 << 10
+MERGE_PARTS = 16
+
+LOG2_E = tl.constexpr(math.log2(math.e))
+LOWEST = tl.constexpr(-1e30)  # Unlike -inf, it can be subtracted from itself.
+WIDEN = tl.constexpr(INTERPRETED)  # The interpreter would multiply bfloat16's bits as integers.
+
+
+@jit
+def _dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
+    if WIDEN:
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, sums, input_precision="ieee")
+
+
+@jit
+def _attend(
+    queries: tl.tensor,
+    store: tl.tensor,
+    sinks: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    tokens: tl.tensor,
+    tiles: tl.tensor,
+    tile_count: tl.tensor,
+    results: tl.tensor,
+    totals: tl.tensor,
+    SCALE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    KEYS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    key_head, lane, d = tl.program_id(0), tl.arange(0, ROWS), tl.arange(0, PADDED_DIM)[None, :]
+    head = key_head * GROUP + lane % GROUP
+    for index in range(tl.program_id(1), tl.load(tile_count), tl.num_programs(1)):
+        tile = tiles + 5 * index
+        result, used = tl.load(tile) + lane // GROUP, lane // GROUP < tl.load(tile + 1)
+        start, low, high = tl.load(tile + 2), tl.load(tile + 3), tl.load(tile + 4)
+        token = tl.load(tokens + result, used, 0)
+        position = tl.load(positions + token)[:, None]
+        q = tl.load(queries + (token.to(tl.int64) * KEYS * GROUP + head)[:, None] * DIM + d, d < DIM, 0)
+
+        peak, total = tl.full((ROWS,), LOWEST, tl.float32), tl.zeros((ROWS,), tl.float32)
+        if sinks is not None:  # They count once, in each query's first result.
+            peak = tl.where(result == token, tl.load(sinks + head) * LOG2_E, peak)
+            total = tl.where(result == token, 1.0, total)
+        sums = tl.zeros((ROWS, PADDED_DIM), tl.float32)
+        for first in range(low, high, BLOCK):
+            key = first + tl.arange(0, BLOCK)
+            slot = tl.load(slots + start + key, key < high, 0).to(tl.int64)
+            entry = store + (slot * 2 * KEYS + key_head)[:, None] * DIM + d
+            stored = (key < high)[:, None] & (d < DIM)
+            scores = _dot(q, tl.trans(tl.load(entry, stored, 0)), None) * (SCALE * LOG2_E)
+            visible = key[None, :] <= tl.minimum(position, high - 1)
+            if WINDOW:
+                visible &= key[None, :] > position - WINDOW
+            scores = tl.where(visible, scores, -float("inf"))
+            higher = tl.maximum(peak, tl.max(scores, 1))
+            weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
+            peak, total = higher, total * fade + tl.sum(weights, 1)
+            sums = _dot(weights.to(q.dtype), tl.load(entry + KEYS * DIM, stored, 0), sums * fade[:, None])
+
+        total = tl.maximum(total, 1.0)  # It is less only for a query that saw none of these keys.
+        at = result.to(tl.int64) * KEYS * GROUP + head
+        tl.store(results + at[:, None] * DIM + d, sums / total[:, None], used[:, None] & (d < DIM))
+        tl.store(totals + at, peak + tl.log2(total), used)
+
+
+@jit
+def _merge(
+    merges: tl.tensor,
+    sources: tl.tensor,
+    results: tl.tensor,
+    totals: tl.tensor,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
+    PARTS: tl.constexpr,
+) -> None:
+    merge, head, d = merges + 3 * tl.program_id(0), tl.program_id(1), tl.arange(0, PADDED_DIM)
+    at, low, high = tl.load(merge).to(tl.int64) * HEADS + head, tl.load(merge + 1), tl.load(merge + 2)
+    if low < high:
+        peak, total = tl.load(totals + at), 1.0
+        sums = tl.load(results + at * DIM + d, d < DIM, 0).to(tl.float32)
+        for first in range(low, high, PARTS):
+            part = first + tl.arange(0, PARTS)
+            source = tl.load(sources + part, part < high, 0).to(tl.int64) * HEADS + head
+            scores = tl.load(totals + source, part < high, -float("inf"))
+            stored = (part < high)[:, None] & (d < DIM)[None, :]
+            values = tl.load(results + source[:, None] * DIM + d[None, :], stored, 0).to(tl.float32)
+            higher = tl.maximum(peak, tl.max(scores))
+            weights, fade = tl.exp2(scores - higher), tl.exp2(peak - higher)
+            peak, total = higher, total * fade + tl.sum(weights)
+            sums = sums * fade + tl.sum(weights[:, None] * values, 0)
+        tl.store(results + at * DIM + d, sums / total, d < DIM)
+
+
+def tile_rows(heads: Heads) -> int:
+    return max(TILE_ROWS, power_of_2(heads.queries // heads.keys))
+
+
+def attend(
+    queries: Tensor,
+    heads: Heads,
+    store: Tensor,
+    sinks: Tensor | None,
+    plan: list[Tensor],  # positions, slots, tokens, tiles and their count
+    programs: int,  # for each key head; each takes every so-manieth tile
+    results: Tensor,  # [results, queries, dim]
+    totals: Tensor,  # [results, queries]
+) -> None:
+    padded = max(power_of_2(heads.dim), 16)
+    block = min(max(BLOCK_BYTES // (padded * store.itemsize), 16), 64)
+    _attend[heads.keys, programs](
+        queries, store, sinks, *plan, results, totals, heads.dim**-0.5, heads.window, heads.keys,
+        heads.queries // heads.keys, heads.dim, padded, tile_rows(heads), block,
+        num_warps=4 if block == 64 else 8, num_stages=3,
+    )  # fmt: skip
+
+
+def merge(merges: Tensor, sources: Tensor, results: Tensor, totals: Tensor) -> None:
+    """Fold each listed query's further results into its first."""
+    _, heads, dim = results.shape
+    _merge[len(merges), heads](
+        merges, sources, results, totals, heads, dim, power_of_2(dim), MERGE_PARTS, num_warps=2
+    )

@@ -1,0 +1,31 @@
+"""Looks tokens up, those that only the GPU knows yet included."""
+
+import triton.language as tl
+from torch import Tensor
+
+from radixserve.ops.cuda.kernels import jit, power_of_2
+
+
+@jit
+def _embed(
+    token_ids: tl.tensor,
+    sampled: tl.tensor,
+    table: tl.tensor,
+    out: tl.tensor,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    token = tl.load(token_ids + row)
+    token = tl.where(token < 0, tl.load(sampled - 1 - token, token < 0, 0), token).to(tl.int64)
+    column = tl.arange(0, PADDED)
+    inside = column < WIDTH
+    tl.store(out + row * WIDTH + column, tl.load(table + token * WIDTH + column, inside), inside)
+
+
+def embed(table: Tensor, token_ids: Tensor, sampled: Tensor) -> Tensor:
+    """An id of -1 - r stands for sampled[r]."""
+    width = table.shape[1]
+    out = table.new_empty(len(token_ids), width)
+    _embed[(len(out),)](token_ids, sampled, table, out, width, power_of_2(width), num_warps=8)
+    return out

@@ -1,0 +1,107 @@
+"""Linear layers. cuBLAS multiplies many rows; one row is bound by memory, and gets one fused kernel."""
+
+import triton.language as tl
+from torch import Tensor
+from torch.nn import functional
+
+from radixserve.ops.base import Norm, Packed
+from radixserve.ops.cuda.kernels import INTERPRETED, jit, power_of_2
+
+# A program keeps 16 KB of weights in flight, and a layer of 4,096 outputs gives each multiprocessor
+# several programs. The interpreter pays by the program.
+MATVEC_ROWS, MATVEC_COLUMNS = 128 if INTERPRETED else 8, 1024
+GATE_COLUMNS = 1024
+
+
+@jit
+def _gated(gates: tl.tensor, values: tl.tensor) -> tl.tensor:
+    return gates / (1 + tl.exp(-gates)) * values
+
+
+@jit
+def _norm(
+    x: tl.tensor,
+    gain: tl.tensor,
+    out: tl.tensor,
+    EPS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> None:
+    column = tl.arange(0, PADDED)
+    at, inside = tl.program_id(0).to(tl.int64) * WIDTH + column, column < WIDTH
+    row = tl.load(x + at, inside, 0).to(tl.float32)
+    row *= tl.rsqrt(tl.sum(row * row) / WIDTH + EPS)
+    tl.store(out + at, row * tl.load(gain + column, inside), inside)
+
+
+@jit
+def _gate(x: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    at, inside = x + row * 2 * WIDTH + column, column < WIDTH
+    gates, values = tl.load(at, inside, 0).to(tl.float32), tl.load(at + WIDTH, inside, 0).to(tl.float32)
+    tl.store(out + row * WIDTH + column, _gated(gates, values), inside)
+
+
+@jit
+def _matvec(
+    x: tl.tensor,
+    gain: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    EPS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    PARTS: tl.constexpr,  # rows of the weight for each output: 2 if it is gated
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    first, lane = tl.program_id(0).to(tl.int64) * (ROWS // PARTS), tl.arange(0, ROWS)
+    row = tl.minimum(first + lane // PARTS, OUTPUTS - 1) + lane % PARTS * OUTPUTS
+    sums, squares = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((1, COLUMNS), tl.float32)
+    for start in range(0, INPUTS, COLUMNS):
+        column = start + tl.arange(0, COLUMNS)[None, :]
+        inside = column < INPUTS
+        block = tl.load(weight + row[:, None] * INPUTS + column, inside, 0, eviction_policy="evict_first")
+        part = tl.load(x + column, inside, 0).to(tl.float32)
+        if gain is not None:
+            squares += part * part
+            part *= tl.load(gain + column, inside, 0)
+        sums += block.to(tl.float32) * part
+    y = tl.sum(sums, 1)
+    if gain is not None:
+        y *= tl.rsqrt(tl.sum(squares) / INPUTS + EPS)
+    if bias is not None:
+        y += tl.load(bias + row).to(tl.float32)
+    if PARTS == 2:
+        gates, values = tl.split(tl.reshape(y, (ROWS // 2, 2)))
+        y = _gated(gates, values)
+    output = first + tl.arange(0, ROWS // PARTS)
+    if residual is not None:
+        y += tl.load(residual + output, output < OUTPUTS, 0).to(tl.float32)
+    tl.store(out + output, y, output < OUTPUTS)
+
+
+def matvec(x: Tensor, weight: Packed, norm: Norm | None, residual: Tensor | None) -> Tensor:
+    out, parts = x.new_empty(1, weight.outputs), 1 + weight.gated
+    gain, eps = (norm.weight, norm.eps) if norm else (None, 0.0)
+    _matvec[(-(-weight.outputs * parts // MATVEC_ROWS),)](
+        x, gain, weight.weight, weight.bias, residual, out, eps, weight.inputs, weight.outputs, parts,
+        MATVEC_ROWS, min(power_of_2(weight.inputs), MATVEC_COLUMNS), num_warps=4,
+    )  # fmt: skip
+    return out
+
+
+def matmul(x: Tensor, weight: Packed, norm: Norm | None, residual: Tensor | None) -> Tensor:
+    rows, width = x.shape
+    if norm:
+        raw, x = x, x.new_empty(rows, width)
+        _norm[(rows,)](raw, norm.weight, x, norm.eps, width, power_of_2(width), num_warps=8)
+    if residual is not None and residual is not x and weight.bias is None and not weight.gated:
+        return residual.addmm_(x, weight.weight.T)
+    y = functional.linear(x, weight.weight, weight.bias)
+    if weight.gated:
+        both, y = y, y.new_empty(rows, weight.outputs)
+        _gate[rows, -(-weight.outputs // GATE_COLUMNS)](both, y, weight.outputs, GATE_COLUMNS)
+    return y if residual is None else y.add_(residual)

@@ -1,0 +1,81 @@
+"""Head norms, RoPE and the cache write, in one pass over a layer's queries, keys and values."""
+
+import triton.language as tl
+from torch import Tensor
+
+from radixserve.ops.base import Heads, Norm
+from radixserve.ops.cuda.kernels import jit, power_of_2
+
+
+@jit
+def _rotated(
+    heads: tl.tensor,  # [heads, 1] pointers
+    d: tl.tensor,  # [1, padded dim]
+    angles: tl.tensor,
+    gain: tl.tensor,
+    EPS: tl.constexpr,
+    DIM: tl.constexpr,
+    PAIRS: tl.constexpr,
+) -> tl.tensor:
+    turning, partner = d < 2 * PAIRS, tl.where(d < PAIRS, d + PAIRS, d - PAIRS)
+    x = tl.load(heads + d, d < DIM, 0).to(tl.float32)
+    y = tl.load(heads + partner, turning, 0).to(tl.float32)
+    if gain is not None:
+        scale = tl.rsqrt(tl.sum(x * x, 1)[:, None] / DIM + EPS)
+        x *= scale * tl.load(gain + d, d < DIM, 0)
+        y *= scale * tl.load(gain + partner, turning, 0)
+    cos, sin = tl.load(angles + d % PAIRS, turning, 1), tl.load(angles + PAIRS + d % PAIRS, turning, 0)
+    return x * cos + y * tl.where(d < PAIRS, -sin, sin)
+
+
+@jit
+def _rotate(
+    qkv: tl.tensor,
+    rotary: tl.tensor,
+    query_gain: tl.tensor,
+    key_gain: tl.tensor,
+    written: tl.tensor,
+    store: tl.tensor,
+    queries: tl.tensor,
+    QUERY_EPS: tl.constexpr,
+    KEY_EPS: tl.constexpr,
+    KEYS: tl.constexpr,
+    GROUP: tl.constexpr,
+    PADDED_GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
+    PAIRS: tl.constexpr,
+) -> None:
+    """A program takes one token's key head, its value head, and the group of query heads that read them."""
+    token, key_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    row, angles = qkv + token * (GROUP + 2) * KEYS * DIM, rotary + token * 2 * PAIRS
+    d, member = tl.arange(0, PADDED_DIM)[None, :], tl.arange(0, PADDED_GROUP)[:, None]
+
+    head = (key_head * GROUP + member % GROUP) * DIM
+    q = _rotated(row + head, d, angles, query_gain, QUERY_EPS, DIM, PAIRS)
+    tl.store(queries + token * GROUP * KEYS * DIM + head + d, q, (member < GROUP) & (d < DIM))
+
+    key = row + (GROUP * KEYS + key_head + tl.zeros((1, 1), tl.int32)) * DIM
+    slot = tl.load(written + token).to(tl.int64)
+    entry, stored = store + (slot * 2 * KEYS + key_head) * DIM + d, (slot >= 0) & (d < DIM)
+    tl.store(entry, _rotated(key, d, angles, key_gain, KEY_EPS, DIM, PAIRS), stored)
+    tl.store(entry + KEYS * DIM, tl.load(key + KEYS * DIM + d, d < DIM), stored)
+
+
+def rotate_and_store(
+    qkv: Tensor,
+    rotary: Tensor,
+    heads: Heads,
+    store: Tensor,  # [slots, 2, keys, dim]
+    written: Tensor,  # each token's slot, or -1 for padding
+    query_norm: Norm | None,
+    key_norm: Norm | None,
+) -> Tensor:  # [tokens, queries, dim]
+    queries, group = qkv.new_empty(len(qkv), heads.queries, heads.dim), heads.queries // heads.keys
+    gains = [norm.weight if norm else None for norm in (query_norm, key_norm)]
+    epsilons = [norm.eps if norm else 0.0 for norm in (query_norm, key_norm)]
+    _rotate[len(qkv), heads.keys](
+        qkv, rotary, *gains, written, store, queries, *epsilons, heads.keys, group, power_of_2(group),
+        heads.dim, power_of_2(heads.dim), rotary.shape[1] // 2, num_warps=2,
+    )  # fmt: skip
+    return queries

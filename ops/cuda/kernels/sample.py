@@ -1,0 +1,124 @@
+"""Samples a batch with mixed settings: one program a row, and no sort.
+
+A token's *level* is the logarithm of its odds against the likeliest. Each filter is a floor on the level.
+"""
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from radixserve.ops.cuda.kernels import jit, power_of_2
+
+BLOCK = 8192  # 16 logits a thread: a row is read by one multiprocessor, which needs many loads in flight
+LOWEST = tl.constexpr(-64.0)  # No draw can reach odds below this.
+INFINITY = tl.constexpr(float("inf"))
+
+
+@jit
+def _levels(
+    row: tl.tensor, token: tl.tensor, top: tl.tensor, scale: tl.tensor, VOCAB: tl.constexpr
+) -> tl.tensor:
+    return (tl.load(row + token, token < VOCAB, -INFINITY).to(tl.float32) - top) * scale
+
+
+@jit
+def _tally(
+    row: tl.tensor,
+    top: tl.tensor,
+    scale: tl.tensor,
+    floor: tl.tensor,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """The count, the odds and the lowest level of the tokens at or above a floor, and the highest below."""
+    count, odds = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    above, below = tl.zeros((BLOCK,), tl.float32), tl.full((BLOCK,), -INFINITY, tl.float32)
+    for first in range(0, VOCAB, BLOCK):
+        level = _levels(row, first + tl.arange(0, BLOCK), top, scale, VOCAB)
+        kept = level >= floor
+        count += kept.to(tl.float32)
+        odds += tl.where(kept, tl.exp(level), 0)
+        above = tl.where(kept & (level < above), level, above)
+        below = tl.where((level < floor) & (level > below), level, below)
+    return tl.sum(count), tl.sum(odds), tl.min(above), tl.max(below)
+
+
+@jit
+def _highest_floor(
+    row: tl.tensor,
+    top: tl.tensor,
+    scale: tl.tensor,
+    low: tl.tensor,
+    count_over: tl.tensor,
+    odds_over: tl.tensor,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """The highest floor from `low` up that keeps more than so many tokens, or more than such odds.
+
+    A bisection whose bounds move on to levels that tokens have, so it takes about ten passes.
+    """
+    high = tl.zeros((), tl.float32)
+    while low < high:
+        middle = (low + high) / 2
+        count, odds, above, below = _tally(
+            row, top, scale, tl.where(middle > low, middle, high), VOCAB, BLOCK
+        )
+        enough = (count > count_over) | (odds > odds_over)
+        low, high = tl.where(enough, above, low), tl.where(enough, high, below)
+    return low
+
+
+@jit
+def _sample(
+    logits: tl.tensor,
+    temperatures: tl.tensor,
+    top_ks: tl.tensor,
+    top_ps: tl.tensor,
+    min_ps: tl.tensor,
+    draws: tl.tensor,
+    out: tl.tensor,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    index, lane = tl.program_id(0), tl.arange(0, BLOCK)
+    row = logits + index.to(tl.int64) * VOCAB
+    best, best_token = tl.full((BLOCK,), -INFINITY, tl.float32), tl.zeros((BLOCK,), tl.int32)
+    for first in range(0, VOCAB, BLOCK):
+        logit = _levels(row, first + lane, 0.0, 1.0, VOCAB)
+        best_token = tl.where(logit > best, first + lane, best_token)
+        best = tl.where(logit > best, logit, best)
+    top = tl.max(best)
+    chosen = tl.min(tl.where(best == top, best_token, VOCAB - 1))
+
+    temperature = tl.load(temperatures + index)
+    if temperature > 0:
+        scale, floor = 1 / temperature, tl.full((), LOWEST, tl.float32)
+        top_k, top_p = tl.load(top_ks + index).to(tl.float32), tl.load(top_ps + index)
+        if top_k > 0:
+            floor = _highest_floor(row, top, scale, floor, top_k - 1, INFINITY, VOCAB, BLOCK)
+        if top_p < 1:
+            count, odds, _, _ = _tally(row, top, scale, floor, VOCAB, BLOCK)
+            # The share is of the first k tokens, without those that tie with the last of them.
+            odds -= tl.where(top_k > 0, tl.maximum(count - top_k, 0), 0) * tl.exp(floor)
+            floor = _highest_floor(row, top, scale, floor, INFINITY, top_p * odds, VOCAB, BLOCK)
+        floor = tl.maximum(floor, tl.log(tl.load(min_ps + index)))
+
+        _, total, _, _ = _tally(row, top, scale, floor, VOCAB, BLOCK)
+        left, start = tl.load(draws + index) * total, 0
+        # The last kept token that the draw reaches. Whatever the rounding, that is a kept one.
+        while (left >= 0) & (start < VOCAB):
+            level = _levels(row, start + lane, top, scale, VOCAB)
+            weights = tl.where(level >= floor, tl.exp(level), 0)
+            last = tl.max(tl.where((weights > 0) & (tl.cumsum(weights) - weights <= left), start + lane, -1))
+            chosen = tl.where(last >= 0, last, chosen)
+            left, start = left - tl.sum(weights), start + BLOCK
+    tl.store(out + index, chosen)
+
+
+def sample(logits: Tensor, settings: list[Tensor]) -> Tensor:
+    """`settings` are the fields of a Sampling, with float32 draws."""
+    rows, vocab = logits.shape
+    out = logits.new_empty(rows, dtype=torch.int32)
+    _sample[(rows,)](logits, *settings, out, vocab, min(power_of_2(vocab), BLOCK), num_warps=16)
+    return out
