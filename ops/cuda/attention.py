@@ -73,6 +73,16 @@ class Attention:
             self._flashinfer.run(queries, store, results[:count], totals[:count])
         if self._programs:
             plan = [positions, self._slots, self._tokens, self._tiles, self._count]
-            attend(queries, self._heads, store, sinks, plan, self._programs, results, totals)
+            attend(
+                queries,
+                self._heads,
+                store,
+                sinks,
+                plan,
+                self._programs,
+                self._gpu.shared_bytes,
+                results,
+                totals,
+            )
             merge(self._merges.view(-1, 3), self._sources, results, totals)
         return results[:count].flatten(1)

@@ -20,6 +20,7 @@ class Gpu:
         properties = torch.cuda.get_device_properties(self.device)
         self.name: str = properties.name
         self.multiprocessors: int = properties.multi_processor_count
+        self.shared_bytes: int = properties.shared_memory_per_block_optin
         self._graph_memory = torch.cuda.graph_pool_handle()  # Graphs run one at a time, so they share it.
 
     def free_memory(self) -> int:
@@ -82,7 +83,8 @@ class Interpreter(Gpu):
     """Host memory in place of a GPU's, for kernels that Triton interprets."""
 
     def __init__(self) -> None:
-        self.device, self.name, self.multiprocessors = torch.device("cpu"), "Triton's interpreter", 4
+        self.device, self.name = torch.device("cpu"), "Triton's interpreter"
+        self.multiprocessors, self.shared_bytes = 2, 0
 
     def free_memory(self) -> int:
         return host.free_memory()

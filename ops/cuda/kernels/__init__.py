@@ -1,7 +1,7 @@
 """Triton kernels, one operation a file. Each computes in float32, whatever it loads and stores.
 
-Shapes are compile-time constants, and counts that change from step to step come from the grid or from
-memory. So a kernel is compiled once for a model, and a CUDA graph can replay it on any step.
+A model's sizes are compile-time constants, and what differs between steps of one size is read from
+memory. So a kernel is compiled once for a model, and a CUDA graph can replay it on any such step.
 """
 
 from collections.abc import Callable
@@ -10,7 +10,10 @@ from typing import Any
 import triton
 
 # With TRITON_INTERPRET=1, Triton runs kernels on CPU tensors, slowly. That is how they are checked in CI.
+# It pays by the program, so some kernels give it larger blocks.
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
 jit: Callable[[Callable[..., Any]], Any] = triton.jit
+# For a kernel with a `count` argument. Triton would compile one more for 1, and one for multiples of 16.
+jit_counting: Callable[[Callable[..., Any]], Any] = triton.jit(do_not_specialize=["count"])
 power_of_2: Callable[[int], int] = triton.next_power_of_2

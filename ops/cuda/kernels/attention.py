@@ -16,6 +16,8 @@ from radixserve.ops.cuda.kernels import INTERPRETED, jit, power_of_2
 TILE_ROWS = 64
 # Two blocks of keys and two of values fit the 99 KB of shared memory of the smallest recent GPUs.
 BLOCK_BYTES = 16 << 10
+# Keys are read through their slots, so each block ahead takes two stages. Where there is room, it is two.
+STAGES, DEEP_STAGES, DEEP_SHARED_BYTES = 3, 5, 160 << 10
 MERGE_PARTS = 16
 
 LOG2_E = tl.constexpr(math.log2(math.e))
@@ -127,6 +129,7 @@ def attend(
     sinks: Tensor | None,
     plan: list[Tensor],  # positions, slots, tokens, tiles and their count
     programs: int,  # for each key head; each takes every so-manieth tile
+    shared_bytes: int,  # the most that a program may have
     results: Tensor,  # [results, queries, dim]
     totals: Tensor,  # [results, queries]
 ) -> None:
@@ -135,7 +138,7 @@ def attend(
     _attend[heads.keys, programs](
         queries, store, sinks, *plan, results, totals, heads.dim**-0.5, heads.window, heads.keys,
         heads.queries // heads.keys, heads.dim, padded, tile_rows(heads), block,
-        num_warps=4 if block == 64 else 8, num_stages=3,
+        num_warps=4 if block == 64 else 8, num_stages=DEEP_STAGES if shared_bytes >= DEEP_SHARED_BYTES else STAGES,
     )  # fmt: skip
 
 

@@ -8,7 +8,7 @@ from radixserve.ops.base import Norm, Packed
 from radixserve.ops.cuda.kernels import INTERPRETED, jit, power_of_2
 
 # A program keeps 16 KB of weights in flight, and a layer of 4,096 outputs gives each multiprocessor
-# several programs. The interpreter pays by the program.
+# several programs.
 MATVEC_ROWS, MATVEC_COLUMNS = 128 if INTERPRETED else 8, 1024
 GATE_COLUMNS = 1024
 

@@ -4,7 +4,9 @@ import triton.language as tl
 from torch import Tensor
 
 from radixserve.ops.base import Heads, Norm
-from radixserve.ops.cuda.kernels import jit, power_of_2
+from radixserve.ops.cuda.kernels import INTERPRETED, jit, jit_counting, power_of_2
+
+TOKENS = 64 if INTERPRETED else 2  # for each program
 
 
 @jit
@@ -28,7 +30,7 @@ def _rotated(
     return x * cos + y * tl.where(d < PAIRS, -sin, sin)
 
 
-@jit
+@jit_counting
 def _rotate(
     qkv: tl.tensor,
     rotary: tl.tensor,
@@ -37,6 +39,8 @@ def _rotate(
     written: tl.tensor,
     store: tl.tensor,
     queries: tl.tensor,
+    count: tl.tensor,
+    TOKENS: tl.constexpr,
     QUERY_EPS: tl.constexpr,
     KEY_EPS: tl.constexpr,
     KEYS: tl.constexpr,
@@ -46,19 +50,23 @@ def _rotate(
     PADDED_DIM: tl.constexpr,
     PAIRS: tl.constexpr,
 ) -> None:
-    """A program takes one token's key head, its value head, and the group of query heads that read them."""
-    token, key_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    row, angles = qkv + token * (GROUP + 2) * KEYS * DIM, rotary + token * 2 * PAIRS
-    d, member = tl.arange(0, PADDED_DIM)[None, :], tl.arange(0, PADDED_GROUP)[:, None]
+    """A program takes a few tokens' key head, its value head, and the query heads that read them."""
+    first, key_head, d = tl.program_id(0) * TOKENS, tl.program_id(1), tl.arange(0, PADDED_DIM)[None, :]
+    width, last = (GROUP + 2) * KEYS * DIM, count - 1
 
-    head = (key_head * GROUP + member % GROUP) * DIM
-    q = _rotated(row + head, d, angles, query_gain, QUERY_EPS, DIM, PAIRS)
-    tl.store(queries + token * GROUP * KEYS * DIM + head + d, q, (member < GROUP) & (d < DIM))
+    lane = tl.arange(0, TOKENS * PADDED_GROUP)[:, None]
+    token, member = first + lane // PADDED_GROUP, lane % PADDED_GROUP
+    stored = (token <= last) & (member < GROUP) & (d < DIM)
+    token, head = tl.minimum(token, last).to(tl.int64), (key_head * GROUP + member % GROUP) * DIM
+    q = _rotated(qkv + token * width + head, d, rotary + token * 2 * PAIRS, query_gain, QUERY_EPS, DIM, PAIRS)
+    tl.store(queries + token * GROUP * KEYS * DIM + head + d, q, stored)
 
-    key = row + (GROUP * KEYS + key_head + tl.zeros((1, 1), tl.int32)) * DIM
-    slot = tl.load(written + token).to(tl.int64)
+    token = first + tl.arange(0, TOKENS)[:, None]
+    slot = tl.load(written + token, token <= last, -1).to(tl.int64)
+    token = tl.minimum(token, last).to(tl.int64)
+    key = qkv + token * width + (GROUP * KEYS + key_head) * DIM
     entry, stored = store + (slot * 2 * KEYS + key_head) * DIM + d, (slot >= 0) & (d < DIM)
-    tl.store(entry, _rotated(key, d, angles, key_gain, KEY_EPS, DIM, PAIRS), stored)
+    tl.store(entry, _rotated(key, d, rotary + token * 2 * PAIRS, key_gain, KEY_EPS, DIM, PAIRS), stored)
     tl.store(entry + KEYS * DIM, tl.load(key + KEYS * DIM + d, d < DIM), stored)
 
 
@@ -74,8 +82,8 @@ def rotate_and_store(
     queries, group = qkv.new_empty(len(qkv), heads.queries, heads.dim), heads.queries // heads.keys
     gains = [norm.weight if norm else None for norm in (query_norm, key_norm)]
     epsilons = [norm.eps if norm else 0.0 for norm in (query_norm, key_norm)]
-    _rotate[len(qkv), heads.keys](
-        qkv, rotary, *gains, written, store, queries, *epsilons, heads.keys, group, power_of_2(group),
-        heads.dim, power_of_2(heads.dim), rotary.shape[1] // 2, num_warps=2,
+    _rotate[-(-len(qkv) // TOKENS), heads.keys](
+        qkv, rotary, *gains, written, store, queries, len(qkv), TOKENS, *epsilons, heads.keys, group,
+        power_of_2(group), heads.dim, power_of_2(heads.dim), rotary.shape[1] // 2, num_warps=4,
     )  # fmt: skip
     return queries

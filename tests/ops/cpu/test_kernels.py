@@ -1,6 +1,5 @@
 """Every instruction set that this processor has, against the reference and against itself."""
 
-import itertools
 
 import numpy as np
 import pytest
@@ -8,9 +7,9 @@ import torch
 from torch.testing import assert_close
 
 from radixserve.ops.base import Heads, Norm
-from radixserve.ops.batch import Batch, Sampling, SlotTable
 from radixserve.ops.cpu import CpuOps, _core
 from radixserve.ops.reference import ReferenceOps
+from tests.ops.rigs import Layer, batch_of, nested_sequences, sampling
 
 
 @pytest.fixture(params=_core.instruction_sets())
@@ -32,24 +31,6 @@ def ops(isa, dtype):
 @pytest.fixture
 def reference(dtype):
     return ReferenceOps(torch.device("cpu"), dtype)
-
-
-def ints(values):
-    return np.array(list(values), np.int32)
-
-
-def batch_of(sequences, outputs=(), share=True):
-    """`sequences` has each one's slots, and the position at which this step starts."""
-    rows = [list(slots) for slots, _ in sequences]
-    shared = [0] + [
-        share * next((i for i, (a, b) in enumerate(zip(x, y, strict=False)) if a != b), min(len(x), len(y)))
-        for x, y in itertools.pairwise(rows)
-    ]
-    starts = np.cumsum([0, *map(len, rows[:-1])])
-    table = SlotTable(ints(slot for row in rows for slot in row), ints(starts), ints(shared))
-    tokens = [(s, p) for s, (slots, start) in enumerate(sequences) for p in range(start, len(slots))]
-    positions = ints(p for _, p in tokens)
-    return Batch(positions, positions, ints(s for s, _ in tokens), ints(outputs), {"full": table})
 
 
 @pytest.mark.parametrize("gated", [False, True])
@@ -85,37 +66,6 @@ def test_a_row_of_linear_has_the_same_bits_in_any_batch_on_any_threads(ops, isa,
 def test_embed_reads_the_packed_table(ops, dtype):
     table, batch = torch.randn(77, 35), batch_of([(range(77), 0)])
     assert torch.equal(ops.embed(ops.pack(table), batch), table.to(dtype).float())
-
-
-class Layer:
-    """An attention layer in which a slot's inputs are always the same."""
-
-    def __init__(self, ops, heads):
-        generator = torch.Generator().manual_seed(1)
-        self.ops, self.heads, self.store = ops, heads, ops.allocate_slots(heads, 1000)
-        self.qkv = torch.randn(1000, (heads.queries + 2 * heads.keys) * heads.dim, generator=generator)
-        self.frequencies = 0.7 ** torch.arange(heads.dim // 2)
-        self.extras = {
-            n: Norm(1 + torch.rand(heads.dim, generator=generator), 1e-6) for n in ("query_norm", "key_norm")
-        }
-        if heads.window:
-            self.extras["sinks"] = 4 * torch.randn(heads.queries, generator=generator)
-
-    def run(self, sequences, outputs=None, share=True):
-        batch = batch_of(sequences, outputs or (), share)
-        qkv = self.qkv[[slot for slots, start in sequences for slot in slots[start:]]]
-        rotary = self.ops.rotary(self.frequencies, batch)
-        return self.ops.attention(
-            qkv, rotary, self.heads, self.store, batch, outputs_only=outputs is not None, **self.extras
-        )
-
-
-def nested_sequences():
-    """Scattered slots. All but the last share 70 tokens, and three of those share 200."""
-    slots = np.random.default_rng(0).permutation(1000).tolist()
-    outer, inner = slots[:70], slots[:200]
-    rows = [inner + slots[200:201], inner + slots[210:280], inner + slots[300:303], outer + slots[400:530]]
-    return inner, [*zip(rows, (200, 200, 200, 70), strict=True), (slots[600:665], 0)]
 
 
 HEADS = [
@@ -204,13 +154,6 @@ def test_a_recording_replays_at_any_size_around_a_python_call(ops):
     assert seen == [3, 3, 40, 40, 5, 5]
     with pytest.raises(ValueError, match="recorded for 40"):
         replay(batch_of([(range(41), 0)]))
-
-
-def sampling(draws, temperature=1, top_k=0, top_p=1, min_p=0):
-    def column(value, dtype=np.float32):
-        return np.full(len(draws), value, dtype)
-
-    return Sampling(column(temperature), column(top_k, np.int32), column(top_p), column(min_p), draws)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,30 @@
+"""These tests run on the GPU where there is one, and otherwise in Triton's interpreter."""
+
+import pytest
+import torch
+
+from radixserve.ops.cuda import plan
+from radixserve.ops.cuda.device import Interpreter
+from radixserve.ops.cuda.kernels import INTERPRETED
+from tests.ops.cuda import stand_ins
+
+
+@pytest.fixture(autouse=True)
+def _device(monkeypatch):
+    torch.manual_seed(0)
+    # Small batches must share and split as large ones do.
+    monkeypatch.setattr(plan, "MIN_SHARED", 16)
+    monkeypatch.setattr(plan, "MIN_SAVED", 16)
+    monkeypatch.setattr(plan, "MIN_SPLIT", 48)
+    if INTERPRETED:
+        monkeypatch.setattr(Interpreter, "capture", stand_ins.capture)
+        stand_ins.round_to_nearest(monkeypatch)
+
+
+@pytest.fixture(params=["triton", "flashinfer"])
+def backend(request, monkeypatch):
+    if request.param == "flashinfer":
+        pytest.importorskip("flashinfer")
+        if INTERPRETED:
+            stand_ins.replace_flashinfers_kernels(monkeypatch)
+    return request.param

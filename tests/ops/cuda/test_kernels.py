@@ -1,0 +1,165 @@
+"""Each kernel against the reference."""
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+from radixserve.ops.base import Heads, Norm
+from radixserve.ops.batch import Sampling
+from radixserve.ops.cuda import CudaOps
+from radixserve.ops.cuda.kernels import INTERPRETED
+from radixserve.ops.reference import ReferenceOps
+from tests.ops.rigs import Layer, batch_of, ints, sampling
+
+DTYPES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+
+
+def both(dtype, backend="triton"):
+    ops = CudaOps(dtype, backend, graphs=True)
+    return ops, ReferenceOps(ops.device, dtype)
+
+
+def assert_near(got, expected, dtype):
+    """In bfloat16, within a few roundings of the largest values."""
+    tolerance = 1e-4 if dtype == torch.float32 else 0.02 * expected.abs().max().item()
+    assert_close(got.float(), expected, atol=tolerance, rtol=1e-4)
+
+
+@DTYPES
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize(("inputs", "outputs"), [(33, 7), (2100, 1030)])
+def test_linear_matches_the_reference(dtype, inputs, outputs, gated):
+    ops, reference = both(dtype)
+    weight = torch.randn(outputs * (1 + gated), inputs) / inputs**0.5
+    bias, norm = torch.randn(len(weight)), Norm(torch.rand(inputs, device=ops.device) + 0.5, 0.1)
+    for rows in (1, 3):
+        x, residual = (2 * torch.randn(rows, n, device=ops.device, dtype=dtype) for n in (inputs, outputs))
+        for b, n, r in ((None, None, None), (None, norm, residual), (bias, norm, residual)):
+            expected = reference.linear(x.float(), reference.pack(weight, b, gated=gated), norm=n, residual=r)
+            got = ops.linear(
+                x, ops.pack(weight, b, gated=gated), norm=n, residual=r if r is None else r.clone()
+            )
+            assert_near(got, expected, dtype)
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+def test_silu_holds_at_extremes(rows):
+    ops, _ = both(torch.float32)
+    gates = torch.tensor([-3e4, -100, -20, -1, 0, 1, 20, 100, 3e4])
+    weight = ops.pack(torch.cat([gates, torch.ones(9)])[:, None], gated=True)
+    got = ops.linear(torch.ones(rows, 1, device=ops.device), weight)
+    assert_close(got[0].cpu(), torch.nn.functional.silu(gates), atol=1e-30, rtol=1e-5)
+
+
+def test_embed_takes_unknown_tokens_from_the_last_samples():
+    ops, _ = both(torch.bfloat16)
+    table, batch = ops.pack(torch.randn(77, 35)), batch_of([(range(3), 0)])
+    batch.token_ids = ints([76, -1, 0])
+    batch = ops.fill_in(batch, ops.upload(ints([41])))
+    assert torch.equal(ops.embed(table, batch), table.weight[[76, 41, 0]])
+
+
+def steps():
+    """Prompts whole and in chunks, and decoding behind nested shared prefixes, on scattered slots."""
+    slots = np.random.default_rng(0).permutation(1000).tolist()
+    outer, inner, other = slots[:70], slots[:130], slots[600:640]
+    tails = [inner + slots[200:201], inner + slots[210:230], inner + slots[300:303], outer + slots[400:412]]
+    yield [(inner, 0), (other, 0)]
+    yield list(zip(tails, (130, 130, 130, 70), strict=True))
+    rows = [[*row, slots[900 + i]] for i, row in enumerate([*tails, other])]
+    yield [(row, len(row) - 1) for row in rows]
+    rows = [[*row, slots[910 + i]] for i, row in enumerate(rows)]
+    rows[1] += slots[920:925]
+    yield [(row, len(row) - (6 if i == 1 else 1)) for i, row in enumerate(rows)]
+    yield [([*rows[0], slots[930]], len(rows[0]))]
+
+
+@pytest.mark.parametrize(
+    ("heads", "dtype"),
+    [
+        (Heads(8, 2, 64), torch.bfloat16),
+        (Heads(7, 1, 64), torch.bfloat16),
+        (Heads(2, 1, 128), torch.bfloat16),
+        (Heads(4, 1, 20), torch.float32),
+        (Heads(2, 2, 256), torch.float32),
+        (Heads(4, 1, 64, window=5), torch.bfloat16),
+        (Heads(4, 1, 32, window=100), torch.float32),
+    ],
+    ids=str,
+)
+def test_attention_matches_the_reference(backend, heads, dtype):
+    if backend == "flashinfer" and (dtype == torch.float32 or heads.window):
+        pytest.skip("our own kernel takes this shape")
+    ours, theirs = (Layer(ops, heads) for ops in both(dtype, backend))
+    ours.qkv = ours.qkv.to(dtype)
+    theirs.qkv = ours.qkv.float()
+    for layer in (ours, theirs):
+        layer.store.fill_(torch.nan)
+    for sequences in steps():
+        assert_near(ours.run(sequences), theirs.run(sequences), dtype)
+    assert_close(
+        ours.store, theirs.store, atol=1e-4, rtol=0.02 if dtype == torch.bfloat16 else 0, equal_nan=True
+    )
+
+
+def test_sinks_without_a_window_or_norms_and_partial_rope(backend):
+    ours, theirs = (Layer(ops, Heads(4, 1, 64)) for ops in both(torch.bfloat16, backend))
+    ours.qkv = ours.qkv.bfloat16()
+    for layer in (ours, theirs):
+        layer.extras = {"sinks": torch.tensor([-9.0, 0, 4, 9], device=layer.ops.device)}
+        layer.frequencies = layer.frequencies[:8]
+    for sequences in steps():
+        assert_near(ours.run(sequences, [0]), theirs.run(sequences, [0]), torch.bfloat16)
+
+
+def test_a_shared_prefix_is_read_through_the_first_sequence_alone(backend):
+    ops, _ = both(torch.bfloat16, backend)
+    prefix, layer = list(range(40)), Layer(ops, Heads(2, 1, 64))
+    layer.qkv = layer.qkv.bfloat16()
+    layer.run([(prefix, 0)])
+
+    def decode(damage):
+        batch = batch_of([([*prefix, 500], 40), ([*prefix, 501], 40)])
+        batch.tables["full"].slots[41 : 41 + damage] = 999
+        rotary = ops.rotary(layer.frequencies, batch)
+        return ops.attention(layer.qkv[500:502], rotary, layer.heads, layer.store, batch)
+
+    assert torch.equal(decode(40), decode(0))
+
+
+@DTYPES
+@pytest.mark.parametrize("vocab", [203, 20_001 if INTERPRETED else 151_936])
+def test_a_batch_with_mixed_settings_samples_as_the_reference_does(dtype, vocab):
+    (ops, reference), rng, rows = both(dtype), np.random.default_rng(0), 24 if INTERPRETED else 512
+    logits = (3 * torch.randn(rows, vocab)).to(ops.device, dtype)
+    logits[::3, ::2] = -torch.inf
+    choices = ([0, 0.3, 1, 1, 2], [0, 0, 2, 50], [1, 0.5, 0.9], [0, 0, 0.05])
+    kinds = (np.float32, np.int32, np.float32, np.float32)
+    settings = [rng.choice(values, rows).astype(kind) for values, kind in zip(choices, kinds, strict=True)]
+    draws = rng.uniform(0.001, 0.999, rows)
+    got = ops.sample(logits, Sampling(*settings, draws))
+    # Sums are float32, so a draw may land where one a hair away does.
+    low, high = (reference.sample(logits.float(), Sampling(*settings, draws + d)) for d in (-1e-4, 1e-4))
+    assert ((low <= got) & (got <= high)).float().mean() >= (1 if INTERPRETED else 0.99)
+    assert logits.gather(1, got.long()[:, None]).isfinite().all()
+
+
+def test_degenerate_sampling_gives_the_likeliest_token():
+    ops, _ = both(torch.float32)
+    logits, draws = 30 * torch.randn(4, 1001, device=ops.device), np.array([0, 0.5, 1 - 2**-53, 0.1])
+    logits[3, -1] = 1000
+    for settings in ({"temperature": 0}, {"temperature": 1e-5}, {"top_p": 0}, {"top_p": 1e-9}, {"min_p": 1}):
+        assert ops.sample(logits, sampling(draws, **settings)).tolist() == logits.argmax(1).tolist()
+    for bad in (torch.nan, torch.inf, -torch.inf):
+        tokens = ops.sample(torch.full_like(logits, bad), sampling(draws, 1, 5, 0.5))
+        assert ((tokens >= 0) & (tokens < 1001)).all()
+
+
+def test_logprobs_arrive_on_the_host_after_a_fence():
+    ops, _ = both(torch.bfloat16)
+    logits = (4 * torch.randn(3, 5000)).bfloat16()
+    exact, tokens = logits.double().log_softmax(1).float(), [0, 9, 4999]
+    chosen, _, top = map(ops.download, ops.logprobs(logits.to(ops.device), ops.upload(ints(tokens)), 4))
+    ops.fence()()
+    assert_close([chosen, top], [exact[range(3), tokens], exact.topk(4).values], atol=1e-5, rtol=0)

@@ -1,0 +1,105 @@
+"""Whole models through the scheduler and the CUDA back end, beside transformers."""
+
+import contextlib
+import itertools
+import random
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from radixserve import LLM, LoadError, SamplingParams
+from radixserve.ops import cuda
+from radixserve.ops.cuda.inputs import Inputs
+from radixserve.ops.cuda.kernels import INTERPRETED
+from tests import checkpoints
+
+SWITCHES = ["disable_cuda_graph", "disable_overlap_schedule", "disable_radix_cache"]
+SETTINGS = [
+    combination
+    for count in range(len(SWITCHES) + 1)
+    for combination in itertools.combinations(SWITCHES, count)
+]
+CASES = list(itertools.product(checkpoints.FAMILIES, SETTINGS))
+if INTERPRETED:  # It is slow, so each family gets one setting.
+    CASES = list(zip(checkpoints.FAMILIES, [(), *SETTINGS[1:4]], strict=True))
+TOKENS = 4 if INTERPRETED else 40
+
+
+@contextlib.contextmanager
+def no_waiting_for_the_gpu():
+    """But for fences, which PyTorch does not count."""
+    switch = (lambda _: None) if INTERPRETED else torch.cuda.set_sync_debug_mode
+    switch("error")
+    try:
+        yield
+    finally:
+        switch("default")
+
+
+def errors(folder, disabled=(), **options):
+    """How far each log-probability is from transformers'. Three prompts share a prefix."""
+    rng = random.Random(0)
+    shared = rng.choices(range(256), k=17 if INTERPRETED else 300)
+    prompts = [shared + rng.choices(range(256), k=own) for own in (1, 2, 5)]
+    fixed = {"chunked_prefill_size": len(shared) - 2, "max_total_tokens": 2000, "max_running_requests": 4}
+    llm = LLM(folder, device="cuda", **dict.fromkeys(disabled, True), **fixed, **options)
+    params = SamplingParams(max_tokens=TOKENS, logprobs=2, seed=1, top_p=0.9, ignore_eos=True)
+    with no_waiting_for_the_gpu():
+        answers = llm.generate(prompts, params)
+    assert (answers[-1].cached_tokens > 0) == ("disable_radix_cache" not in disabled)
+
+    model, found = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), []
+    for prompt, answer in zip(prompts, answers, strict=True):
+        with torch.no_grad():
+            logits = model(torch.tensor([prompt + answer.token_ids])).logits[0, len(prompt) - 1 : -1]
+        for theirs, entry in zip(logits.log_softmax(1), answer.logprobs, strict=True):
+            found += [abs(token.logprob - theirs[token.token_id].item()) for token in (entry, *entry.top)]
+    return np.array(found)
+
+
+@pytest.mark.parametrize(("family", "disabled"), CASES, ids=str)
+def test_float32_matches_transformers(tiny, family, disabled):
+    assert errors(tiny(family), disabled, dtype="float32").max() < 1e-3
+
+
+@pytest.mark.parametrize(("family", "disabled"), CASES[:1] if INTERPRETED else CASES, ids=str)
+def test_bfloat16_matches_transformers(tmp_path, backend, family, disabled, monkeypatch):
+    sizes, bind = set(), Inputs.bind
+
+    def note_size(inputs, batch, tokens=0):
+        sizes.add(tokens if len(batch.token_ids) else 0)
+        bind(inputs, batch, tokens)
+
+    monkeypatch.setattr(Inputs, "bind", note_size)
+    folder = checkpoints.save(checkpoints.random_model(family, head_dim=64), tmp_path)  # FlashInfer's least
+    found = errors(folder, disabled, attention_backend=backend)
+    assert found.max() < 0.6 and found.mean() < 0.1
+    assert (4 in sizes) == ("disable_cuda_graph" not in disabled), "three sequences run in the graph of four"
+
+
+def test_a_prompt_is_scored_and_a_step_too_large_for_a_graph_runs_without(tiny, monkeypatch):
+    monkeypatch.setattr(cuda, "GRAPH_SLOTS", 5)
+    options = {
+        "dtype": "float32",
+        "chunked_prefill_size": 3,
+        "max_total_tokens": 300,
+        "max_running_requests": 1,
+    }
+    params = SamplingParams(max_tokens=3, logprobs=0, echo=True, temperature=0, ignore_eos=True)
+    ours, theirs = (
+        [
+            entry.logprob
+            for entry in LLM(tiny(), **options, **device).generate([5, 6, 7, 8], params)[0].logprobs
+        ]
+        for device in ({"device": "cuda"}, {"device": "cpu", "kernels": "reference"})
+    )
+    assert ours[1:] == pytest.approx(theirs[1:], abs=1e-3) and len(ours) == 7
+
+
+def test_without_flashinfer_our_kernel_is_used_unless_it_was_asked_for(monkeypatch):
+    monkeypatch.setattr(cuda, "find_spec", lambda _: None)
+    assert cuda.CudaOps(torch.bfloat16, "auto", True).name.startswith("triton attention")
+    with pytest.raises(LoadError, match="--attention-backend triton"):
+        cuda.CudaOps(torch.bfloat16, "flashinfer", True)
