@@ -127,8 +127,7 @@ class BasePrefixCache(ABC):
             return False
         if missing > 0:
             self.evict(missing)
-        for pool, slots in zip(self._token_pools.values(), self._leases.extend(lease, length), strict=True):
-            pool.take(slots)
+        self._take(self._leases.extend(lease, length))
         if states:
             lease._state = np.empty(1, np.int32)
             states.take(lease._state)
@@ -145,8 +144,7 @@ class BasePrefixCache(ABC):
         if missing > 0:
             self.evict(missing)
         slots = np.empty((len(self._token_pools), len(leases)), np.int32)
-        for pool, row in zip(self._token_pools.values(), slots, strict=True):
-            pool.take(row)
+        self._take(slots)
         self._leases.append(leases, slots)
         return True
 
@@ -196,9 +194,13 @@ class BasePrefixCache(ABC):
     def _available(self) -> int:
         return min(pool.available for pool in self._token_pools.values())
 
+    def _take(self, table: Slots) -> None:
+        for row, pool in enumerate(self._token_pools.values()):
+            pool.take(table[row])
+
     def _free(self, table: Slots) -> None:
-        for pool, slots in zip(self._token_pools.values(), table, strict=True):
-            pool.free(slots)
+        for row, pool in enumerate(self._token_pools.values()):
+            pool.free(table[row])
 
     def _lease_of(self, req: CacheRequest) -> Lease:
         if req.lease is None or req.lease not in self._leases:

@@ -42,9 +42,10 @@ class RadixCache(BasePrefixCache):
         if length <= held.end:
             return
         node = tree.split(*tree.walk(held, key.namespace, tokens))
-        duplicates = lease._table[:, held.end : node.end]
-        self._free(duplicates)
-        duplicates[:] = tree.slots(node, held.end)
+        if node is not held:
+            duplicates = lease._table[:, held.end : node.end]
+            self._free(duplicates)
+            duplicates[:] = tree.slots(node, held.end)
         if node.end < length:
             slots = lease._table[:, node.end : length].copy()
             node = tree.append(node, key.namespace, tokens[node.end * TOKEN_BYTES :], slots)

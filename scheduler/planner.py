@@ -91,7 +91,7 @@ def _decode_together(running: list[Request], cache: BasePrefixCache) -> tuple[li
             works.append(Work(request, lease, start, end, NOTHING, True, True))
         else:
             others.append(request)
-    if not cache.allocate_next([work.lease for work in works]):
+    if works and not cache.allocate_next([work.lease for work in works]):
         return [], running.copy()
     for work in works:
         work.request.scheduled = work.end

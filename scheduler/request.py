@@ -31,6 +31,7 @@ class Request:
         self._left = spec.max_tokens - len(spec.output)
         # The last token of a full answer is sampled, but never computed.
         self.computable = len(self.tokens) + max(self._left - 1, 0)
+        self._reusable = self.key(0)
         self._unsent: list[int] = []
         self._scores: list[TokenScore] = []
         self._prompt_scores: list[TokenScore] = []
@@ -45,7 +46,10 @@ class Request:
 
     def reusable(self) -> RadixKey:
         """The most that it can take from the cache, which holds no logits."""
-        return self.key(self.unscored.start if self.unscored else len(self.tokens) - 1)
+        length = self.unscored.start if self.unscored else len(self.tokens) - 1
+        if len(self._reusable.token_ids) != length:
+            self._reusable = self.key(length)
+        return self._reusable
 
     def resume_at(self, length: int) -> None:
         """Forget any step in flight. A sample lost with it is drawn again, and comes out the same."""

@@ -24,10 +24,38 @@ if TYPE_CHECKING:  # It imports transformers, which must wait until the schedule
     from radixserve.server.text.generation import Generation
 
 EXIT_POLL_MS = 200
+BACKLOG_STEPS = 64
 
 
 class SchedulerGone(Exception):
     """The scheduler process has ended, or is about to."""
+
+
+class Inbox:
+    """Replies that wait for one reader. It takes all at once, so that one that falls behind catches up."""
+
+    def __init__(self) -> None:
+        self._replies: list[Reply] = []
+        self._error: SchedulerGone | None = None
+        self._filled = asyncio.Event()
+
+    def put(self, reply: Reply) -> None:
+        if not self._error:
+            self._replies.append(reply)
+            self._filled.set()
+
+    def fail(self, error: SchedulerGone) -> None:
+        self._error = error
+        self._filled.set()
+
+    async def take(self) -> list[Reply]:
+        await self._filled.wait()
+        if not self._error:
+            self._filled.clear()
+        elif not self._replies:
+            raise SchedulerGone(*self._error.args)
+        replies, self._replies = self._replies, []
+        return replies
 
 
 class SchedulerLink:
@@ -35,7 +63,7 @@ class SchedulerLink:
         self._process, self._loading_socket = process, socket
         # Once the loop runs, all traffic must pass through this, or a send can swallow a wake-up.
         self._socket = zmq.asyncio.Socket.from_socket(socket)
-        self._inboxes: dict[int, asyncio.Queue[Reply | SchedulerGone]] = {}
+        self._inboxes: dict[int, Inbox] = {}
 
     @property
     def alive(self) -> bool:
@@ -54,45 +82,54 @@ class SchedulerLink:
         """Hand replies to whoever waits for them. When the scheduler ends, tell them all, and raise."""
         decoder: msgpack.Decoder[list[Reply]] = msgpack.Decoder(list[Reply])
         while self.alive:
-            if await self._socket.poll(EXIT_POLL_MS):
-                for reply in decoder.decode(await self._socket.recv()):
+            await self._socket.poll(EXIT_POLL_MS)
+            # All that has come is handed out before any reader runs, or their backlog would wait here.
+            for _ in range(BACKLOG_STEPS):
+                try:
+                    message = await self._socket.recv(zmq.DONTWAIT)
+                except zmq.Again:
+                    break
+                for reply in decoder.decode(message):
                     if inbox := self._inboxes.get(reply.id):
-                        inbox.put_nowait(reply)
+                        inbox.put(reply)
+            await asyncio.sleep(0)
         self.fail_all(self._gone())
         raise self._gone()
 
     def fail_all(self, error: SchedulerGone) -> None:
         for inbox in self._inboxes.values():
-            inbox.put_nowait(error)
+            inbox.fail(error)
 
-    async def generate(self, generations: Sequence["Generation"]) -> AsyncGenerator[Completion]:
+    async def generate(self, generations: Sequence["Generation"]) -> AsyncGenerator[list[Completion]]:
         """The parts of all answers, as they come. Closing this early aborts what is unfinished."""
         unfinished = {generation.request.id: generation for generation in generations}
         try:
             with self._exchange([generation.request for generation in generations]) as inbox:
                 while unfinished:
-                    output = await self._next(inbox)
-                    if isinstance(output, Output) and output.id in unfinished:
-                        part = unfinished[output.id].advance(output)
+                    parts = []
+                    for output in await inbox.take():
+                        if not (isinstance(output, Output) and output.id in unfinished):
+                            continue
+                        parts.append(part := unfinished[output.id].advance(output))
                         if part.finish_reason:
                             del unfinished[output.id]
                             if not output.finish:
                                 self._send([Abort(output.id)])
-                        yield part
+                    yield parts
         finally:
             if unfinished:
                 self._send([Abort(request_id) for request_id in unfinished])
 
     async def flush(self, request_id: int) -> bool:
         with self._exchange([Flush(request_id)]) as inbox:
-            reply = await self._next(inbox)
+            (reply,) = await inbox.take()
             return isinstance(reply, Flushed) and reply.flushed
 
     @contextlib.contextmanager
-    def _exchange(self, commands: Sequence[Command]) -> Iterator[asyncio.Queue[Reply | SchedulerGone]]:
+    def _exchange(self, commands: Sequence[Command]) -> Iterator[Inbox]:
         if not self.alive:
             raise self._gone()
-        inbox: asyncio.Queue[Reply | SchedulerGone] = asyncio.Queue()
+        inbox = Inbox()
         self._send(commands)
         self._inboxes |= {command.id: inbox for command in commands}
         try:
@@ -100,11 +137,6 @@ class SchedulerLink:
         finally:
             for command in commands:
                 del self._inboxes[command.id]
-
-    async def _next(self, inbox: asyncio.Queue[Reply | SchedulerGone]) -> Reply:
-        if isinstance(reply := await inbox.get(), SchedulerGone):
-            raise SchedulerGone(*reply.args)
-        return reply
 
     def _send(self, commands: Sequence[Command]) -> None:
         self._socket.send(msgpack.encode(commands))  # Queued at once and in order, so not awaited.

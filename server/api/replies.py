@@ -39,17 +39,18 @@ class Writer(ABC):
     @abstractmethod
     def _logprobs(self, entries: list[TokenLogprob]) -> Json: ...
 
-    async def whole(self, parts: AsyncIterator[Completion]) -> Json:
-        choices = [self._choice(answer) for answer in join_parts([part async for part in parts])]
+    async def whole(self, arrivals: AsyncIterator[list[Completion]]) -> Json:
+        answers = join_parts([part async for parts in arrivals for part in parts])
+        choices = [self._choice(answer) for answer in answers]
         return {**self._head, "object": self.whole_object, "choices": choices, "usage": self._totals()}
 
-    async def chunks(self, parts: AsyncIterator[Completion]) -> AsyncIterator[Json]:
+    async def chunks(self, arrivals: AsyncIterator[list[Completion]]) -> AsyncIterator[list[Json]]:
         with_usage = self._body.stream_options.include_usage
         head = {**self._head, "object": self.chunk_object, **({"usage": None} if with_usage else {})}
-        async for part in parts:
-            yield {**head, "choices": [self._choice(part)]}
+        async for parts in arrivals:
+            yield [{**head, "choices": [self._choice(part)]} for part in parts]
         if with_usage:
-            yield {**head, "choices": [], "usage": self._totals()}
+            yield [{**head, "choices": [], "usage": self._totals()}]
 
     def _choice(self, part: Completion) -> Json:
         self._completion_tokens += len(part.token_ids)

@@ -31,7 +31,7 @@ async def read_body(request: Request) -> bytes:
 class AnswerResponse(Response):
     """Generates while it sends, whole or as server-sent events."""
 
-    def __init__(self, writer: Writer, parts: AsyncGenerator[Completion], stream: bool) -> None:
+    def __init__(self, writer: Writer, parts: AsyncGenerator[list[Completion]], stream: bool) -> None:
         super().__init__()
         self._writer, self._parts, self._stream = writer, parts, stream
 
@@ -56,14 +56,16 @@ class AnswerResponse(Response):
                 (b"cache-control", b"no-cache"),
             ]
             await send({"type": "http.response.start", "status": 200, "headers": headers})
-            async for event in self._events():
-                await send({"type": "http.response.body", "body": b"data: %b\n\n" % event, "more_body": True})
+            async for events in self._events():
+                body = b"".join([b"data: %b\n\n" % event for event in events])
+                await send({"type": "http.response.body", "body": body, "more_body": True})
             await send({"type": "http.response.body"})
 
-    async def _events(self) -> AsyncIterator[bytes]:
+    async def _events(self) -> AsyncIterator[list[bytes]]:
+        """Those that are ready together go in one write, which costs more than making an event."""
         try:
-            async for chunk in self._writer.chunks(self._parts):
-                yield json.encode(chunk)
+            async for chunks in self._writer.chunks(self._parts):
+                yield [json.encode(chunk) for chunk in chunks]
         except SchedulerGone as error:
-            yield json.encode(error_json(str(error), 503))
-        yield b"[DONE]"
+            yield [json.encode(error_json(str(error), 503))]
+        yield [b"[DONE]"]

@@ -8,11 +8,14 @@ class StopScanner:
 
     def __init__(self, stops: Sequence[str]) -> None:
         self.stops = stops
+        self._openings = {stop[0] for stop in stops}
         self._held = ""
         self.stopped = False
 
     def feed(self, piece: str) -> str:
         """The text that is now known to come before any stop."""
+        if not self._held and self._openings.isdisjoint(piece):
+            return piece
         text = self._held + piece
         # The first stop to be complete wins, as it would if the text came a character at a time.
         found = [(at + len(stop), at) for stop in self.stops if (at := text.find(stop)) >= 0]

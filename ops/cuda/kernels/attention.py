@@ -138,7 +138,8 @@ def attend(
     _attend[heads.keys, programs](
         queries, store, sinks, *plan, results, totals, heads.dim**-0.5, heads.window, heads.keys,
         heads.queries // heads.keys, heads.dim, padded, tile_rows(heads), block,
-        num_warps=4 if block == 64 else 8, num_stages=DEEP_STAGES if shared_bytes >= DEEP_SHARED_BYTES else STAGES,
+        num_warps=4 if block == 64 else 8,
+        num_stages=DEEP_STAGES if shared_bytes >= DEEP_SHARED_BYTES else STAGES,
     )  # fmt: skip
 
 

@@ -1,6 +1,5 @@
 """Every instruction set that this processor has, against the reference and against itself."""
 
-
 import numpy as np
 import pytest
 import torch
