@@ -13,6 +13,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 START_SECONDS = 900
+STAND_IN = """
+import sys
+from radixserve.server.launch import ServerOptions, serve
+serve(sys.argv[1], ServerOptions(port=int(sys.argv[2])), "benchmark.stand_in")
+"""
 
 
 def _command(name: str, model: Path, peers: Path, port: int) -> tuple[list[object], dict[str, object]]:
@@ -42,6 +47,8 @@ def _command(name: str, model: Path, peers: Path, port: int) -> tuple[list[objec
         consent.write_text("0")
         script = Path(__file__).parent / "peers/openvino_http.py"
         return [peers / "openvino/bin/python", script, peers / "model.gguf", port], {"HOME": peers / "home"}
+    if name == "stand-in":
+        return [sys.executable, "-c", STAND_IN, model, port], {"PYTHONPATH": Path(__file__).parents[1]}
     flags = ["--disable-radix-cache"] if name == "no-cache" else []
     return [sys.executable, "-m", "radixserve", "serve", model, "--port", port, *flags], {}
 

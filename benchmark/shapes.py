@@ -1,8 +1,5 @@
 """The shapes of published models, for timing with dummy weights where there is no network."""
 
-import json
-from pathlib import Path
-
 _FIELDS = (
     "hidden_size",
     "intermediate_size",
@@ -23,8 +20,3 @@ SHAPES = {
         ("Qwen3-32B", "qwen3", (5120, 25_600, 64, 64, 8, 128, 151_936, 40_960, False)),
     ]
 }
-
-
-def write_config(name: str, folder: Path) -> Path:
-    (folder / "config.json").write_text(json.dumps(SHAPES[name]))
-    return folder

@@ -17,7 +17,7 @@ ALIGN_WORDS = 4
 class Gpu:
     def __init__(self) -> None:
         self.device = torch.device("cuda", torch.cuda.current_device())
-        properties = torch.cuda.get_device_properties(self.device)
+        properties: Any = torch.cuda.get_device_properties(self.device)
         self.name: str = properties.name
         self.multiprocessors: int = properties.multi_processor_count
         self.shared_bytes: int = properties.shared_memory_per_block_optin

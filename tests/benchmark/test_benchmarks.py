@@ -69,3 +69,5 @@ def test_the_benchmarks_run(scripted, tmp_path):
         assert "| 0-19 |" in run("deep_prompts", "--port", server.port, "--num-requests", 20)
     options = ["--model", scripted, "--servers", "radixserve", "--workloads", "agents", "--repeat", 1]
     assert "| agents |" in run("serving", "--data-path", data, *options)
+    report = run("host", "--data-path", data, "--model", scripted, "--num-questions", 9, "--repeat", 1)
+    assert [line.split(",")[0] for line in report.splitlines()] == ["Scheduler"] * 2 + ["HTTP"] * 2

@@ -1,0 +1,131 @@
+"""The timings of gpu_check, on dummy weights. Each runs in a process of its own, and prints lines of JSON."""
+
+import json
+import random
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmark.dataset import load_problems, shots
+from benchmark.shapes import SHAPES
+from radixserve.scheduler.messages import Generate
+from radixserve.scheduler.options import Options
+from radixserve.scheduler.scheduler import Scheduler
+from radixserve.scheduler.startup import start_scheduler
+from radixserve.server.text.tokenizer import Tokenizer
+
+Figures = Iterator[dict[str, Any]]
+
+# GSM8K's 8-shot prompts in SmolLM2's tokens: the prefix, and the mean and deviation of what follows.
+GSM8K_PREFIX, GSM8K_QUESTION = 1489, (64.7, 22.5)
+GSM8K_COUNT, GSM8K_TOKENS = 1319, 150
+
+
+def _best_seconds(work: Callable[[], object]) -> float:
+    """For one call, from the best of five bursts of ten."""
+    times = []
+    for _ in range(5):
+        torch.cuda.synchronize()
+        started = time.perf_counter()
+        for _ in range(10):
+            work()
+        torch.cuda.synchronize()
+        times.append((time.perf_counter() - started) / 10)
+    return min(times)
+
+
+def limits(device: str = "cuda", size: int = 8192) -> Figures:
+    """A copy's bytes read and written, and a product of random bfloat16 matrices."""
+    a, b, c = torch.randn(3, size, size, device=device, dtype=torch.bfloat16)
+    yield {"flops": 2 * size**3 / _best_seconds(lambda: torch.mm(a, b, out=c))}
+    source, target = torch.ones(2, 32 * size**2, device=device, dtype=torch.uint8)
+    yield {"bytes_a_second": 2 * len(source) / _best_seconds(lambda: target.copy_(source))}
+
+
+def _start(model: str, options: dict[str, Any]) -> Scheduler:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(SHAPES[model]))
+        return start_scheduler(folder, Path(folder), Options(load_format="dummy", **options))[0]
+
+
+def _run(scheduler: Scheduler, prompts: list[list[int]], tokens: int) -> list[float]:
+    """When each output token came, in seconds from the start."""
+    started, times = time.perf_counter(), []
+    for i, prompt in enumerate(prompts):
+        scheduler.handle(Generate(i, prompt, tokens))
+    while scheduler.busy:
+        count = len(scheduler.step())
+        times += [time.perf_counter() - started] * count
+    assert len(times) == len(prompts) * tokens
+    return times
+
+
+def _cold(count: int, length: int) -> list[list[int]]:
+    return [random.choices(range(1000), k=length) for _ in range(count)]
+
+
+def _profile(work: Callable[[], object]) -> dict[str, Any]:
+    """The milliseconds of the slowest kernels, to tune by."""
+    with torch.profiler.profile() as profile:
+        work()
+    kernels = [event for event in profile.key_averages() if event.device_type.name == "CUDA"]
+    kernels.sort(key=lambda event: -event.self_device_time_total)
+    return {"profile": [[e.key[:80], e.count, e.self_device_time_total / 1000] for e in kernels[:20]]}
+
+
+def _sizes(model: str) -> tuple[int, int, int, int, int]:
+    """Layers, a layer's weights up to attention and after it, the head's, and the width of the queries."""
+    s = SHAPES[model]
+    hidden, queries = s["hidden_size"], s["num_attention_heads"] * s["head_dim"]
+    qkv = hidden * (queries + 2 * s["num_key_value_heads"] * s["head_dim"])
+    rest = hidden * (queries + 3 * s["intermediate_size"])
+    return s["num_hidden_layers"], qkv, rest, hidden * s["vocab_size"], queries
+
+
+def single(model: str, options: dict[str, Any], tokens: int = 256) -> Figures:
+    """One user's decoding. Only weights count as bytes read, and not the embedding table."""
+    scheduler, (layers, qkv, rest, head, _) = _start(model, options), _sizes(model)
+    runs = [_run(scheduler, _cold(1, tokens // 2), tokens) for _ in range(3)]
+    rate = max((tokens - 1) / (times[-1] - times[0]) for times in runs)
+    yield {"tokens_a_second": rate, "bytes_a_second": rate * 2 * (layers * (qkv + rest) + head)}
+    yield _profile(lambda: _run(scheduler, _cold(1, 1), tokens // 8))
+
+
+def prefill(model: str, options: dict[str, Any], length: int = 2048, count: int = 8) -> Figures:
+    """Unrelated prompts. Only arithmetic that the answer needs counts, so little of the last layer does."""
+    scheduler, (layers, qkv, rest, _, queries) = _start(model, options), _sizes(model)
+    rate = max(count * length / _run(scheduler, _cold(count, length), 1)[-1] for _ in range(3))
+    yield {
+        "tokens_a_second": rate,
+        "flops": rate * 2 * (layers * qkv + (layers - 1) * (rest + queries * length)),
+    }
+    yield _profile(lambda: _run(scheduler, _cold(2, length), 1))
+
+
+def gsm8k_prompts(data_path: str | None, tokenizer: str | None) -> list[list[int]]:
+    """Without the files, random tokens of such lengths: to dummy weights, all tokens are alike."""
+    if data_path and tokenizer:
+        problems, encoder = load_problems(Path(data_path)), Tokenizer(Path(tokenizer))
+        return [encoder.encode(shots(problems[:8]) + p.asked, add_special_tokens=True) for p in problems]
+    rng = random.Random(0)
+    prefix = rng.choices(range(1000), k=GSM8K_PREFIX)
+    lengths = [max(round(rng.gauss(*GSM8K_QUESTION)), 1) for _ in range(GSM8K_COUNT)]
+    return [prefix + rng.choices(range(1000), k=length) for length in lengths]
+
+
+def gsm8k(model: str, options: dict[str, Any], count: int, files: list[str | None]) -> Figures:
+    scheduler, prompts = _start(model, options), gsm8k_prompts(*files)[:count]
+    _run(scheduler, _cold(8, 100), 2)
+    slots, times = scheduler.cache.room(), _run(scheduler, prompts, GSM8K_TOKENS)
+    yield {"tokens_a_second": len(times) / times[-1], "requests": len(prompts), "pool_slots": slots}
+    yield _profile(lambda: _run(scheduler, prompts[:256], 8))
+
+
+if __name__ == "__main__":
+    for figures in globals()[sys.argv[1]](*json.loads(sys.argv[2])):
+        print(json.dumps(figures), flush=True)

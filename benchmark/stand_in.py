@@ -1,0 +1,46 @@
+"""An engine that answers at once, so that only the host's work is left to time.
+
+Run as a module, it is a scheduler process with that engine.
+"""
+
+from pathlib import Path
+
+from radixserve.cache import RadixCache
+from radixserve.engine.step import Step, StepResult
+from radixserve.scheduler import process
+from radixserve.scheduler.messages import Ready
+from radixserve.scheduler.options import Options
+from radixserve.scheduler.scheduler import Scheduler
+
+SLOTS = 100_000  # a third of what the load writes, so that the cache must evict
+CONTEXT = 8192
+VOCAB = 2**18
+WORDS = range(1000, 9000)  # ordinary tokens in most vocabularies
+
+
+class StandIn:
+    """It has a GPU's settings, so steps overlap."""
+
+    asynchronous = True
+    prefill_tokens = 4096
+
+    def __init__(self) -> None:
+        self._count = 0
+
+    def submit(self, step: Step) -> StepResult:
+        rows = len(step.batch.outputs)
+        self._count = (self._count + rows) % (len(WORDS) - rows)
+        return StepResult(list(WORDS[self._count : self._count + rows]))
+
+    def collect(self, pending: StepResult) -> StepResult:
+        return pending
+
+
+def start(model: str, folder: Path, options: Options) -> tuple[Scheduler, Ready]:
+    return Scheduler(StandIn(), RadixCache(SLOTS), ["full"], options), Ready(
+        VOCAB, CONTEXT, CONTEXT, SLOTS, [0]
+    )
+
+
+if __name__ == "__main__":
+    process.main(start)
