@@ -13,8 +13,10 @@ EXPOSE 30000
 ENTRYPOINT ["radixserve", "serve", "--host", "0.0.0.0"]
 CMD ["HuggingFaceTB/SmolLM2-135M-Instruct"]
 
-# PyTorch's default build brings its own CUDA libraries. Run it with --gpus all.
+# PyTorch's default build brings its own CUDA libraries, and Triton, which needs a C compiler.
+# Run it with --gpus all.
 FROM base AS cuda
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists
 RUN pip install --no-cache-dir torch==2.13.0 /wheel/*.whl
 USER radixserve
 

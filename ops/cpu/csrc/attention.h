@@ -45,8 +45,8 @@ class AttentionTask {
     int position, skipped, keys, first, end;
   };
   struct Row {
-    Vec peak;   // the highest score so far, in each lane
-    Vec total;  // the softmax's denominator, spread over the lanes
+    Vec peak;              // the highest score so far, in each lane
+    Vec total;             // the softmax's denominator, spread over the lanes
     int oldest, position;  // the first and the last key that it sees
   };
   static constexpr size_t kValueStride = F::words(kBlockKeys) * kPanel;

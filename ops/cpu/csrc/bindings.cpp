@@ -103,10 +103,13 @@ NB_MODULE(_core, m) {
               uintptr_t rotary, int rotary_pairs, NormTuple query_norm, NormTuple key_norm, int heads,
               int kv_heads, int head_dim, float scale, int window, uintptr_t sinks, uintptr_t pool,
               bool bfloat16, uintptr_t out) {
-             p.add(&Kernels::attention,
-                   {positions, sequences, all_queries ? nullptr : queries, starts, slots, shared, at(qkv),
-                    at(rotary), rotary_pairs, norm(query_norm), norm(key_norm), heads, kv_heads, head_dim,
-                    scale, window, at(sinks), at<uint32_t>(pool), bfloat16, at(out)});
+             p.add(&Kernels::attention, {positions,        sequences,      all_queries ? nullptr : queries,
+                                         starts,           slots,          shared,
+                                         at(qkv),          at(rotary),     rotary_pairs,
+                                         norm(query_norm), norm(key_norm), heads,
+                                         kv_heads,         head_dim,       scale,
+                                         window,           at(sinks),      at<uint32_t>(pool),
+                                         bfloat16,         at(out)});
            })
       .def("sample",
            [](Program& p, uintptr_t logits, int rows, int vocab, uintptr_t temperature, uintptr_t top_k,
