@@ -5,8 +5,8 @@ from torch import Tensor
 from radixserve.models.config import ModelConfig
 from radixserve.models.layers import Linear, PagedAttention, Parts, RMSNorm
 from radixserve.models.rope import rope_frequencies
-from radixserve.ops.base import Heads
 from radixserve.ops.batch import Batch
+from radixserve.ops.specs import Heads
 
 
 class Block:

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from radixserve.models.weights import Weights
-from radixserve.ops.base import Heads, Norm, Ops, Packed
+from radixserve.ops.base import Ops
 from radixserve.ops.batch import Batch
+from radixserve.ops.specs import DeltaHeads, Heads, Norm, Packed
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Parts:
     shard: Shard = field(default_factory=Shard)
     loadable: list[Loadable] = field(default_factory=list)
     attention: "list[PagedAttention]" = field(default_factory=list)
+    recurrent: "list[DeltaRule]" = field(default_factory=list)
 
 
 class RMSNorm:
@@ -130,3 +132,10 @@ class PagedAttention:
             key_norm=self._key_norm.packed if self._key_norm else None,
             outputs_only=outputs_only,
         )
+
+
+class DeltaRule:
+    """A gated delta net over the states of one layer. The engine gives it its store."""
+
+    heads: DeltaHeads
+    store: Tensor

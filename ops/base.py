@@ -2,45 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from radixserve.ops.batch import Batch, Ints, Sampling
+from radixserve.ops.specs import Activation, DeltaHeads, DeltaWeights, Experts, Heads, Norm, Packed, Quantized
 
 Forward = Callable[[Batch], Tensor]
-
-
-@dataclass(frozen=True)
-class Packed:
-    """A linear layer's weights, in a layout that only the Ops that packed them knows."""
-
-    weight: Tensor
-    bias: Tensor | None
-    inputs: int
-    outputs: int
-    gated: bool
-
-
-@dataclass(frozen=True)
-class Norm:
-    """An RMSNorm."""
-
-    weight: Tensor  # float32
-    eps: float
-
-
-@dataclass(frozen=True)
-class Heads:
-    """The shape of an attention layer, and the pool whose slot table it follows."""
-
-    queries: int
-    keys: int
-    dim: int
-    pool: str = "full"
-    window: int = 0  # keys that a query sees, its own included; 0 for all
 
 
 class Logprobs(NamedTuple):
@@ -68,8 +39,18 @@ class Ops(ABC):
         return free // 2
 
     @abstractmethod
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Packed:
-        """Copy a weight of [outputs, inputs] to the device. If gated, its first half is the gates."""
+    def pack(
+        self,
+        weight: Tensor | Quantized,
+        bias: Tensor | None = None,
+        *,
+        gated: bool = False,
+        activation: Activation = "silu",
+    ) -> Packed:
+        """Copy a weight of [outputs, inputs] to the device. If gated, its first half is the gates.
+
+        Experts' weights and biases have one more axis in front. A quantized weight keeps its size.
+        """
 
     def slot_bytes(self, heads: Heads) -> int:
         """The size of one slot in one layer."""
@@ -83,28 +64,64 @@ class Ops(ABC):
         """Copy slots within one layer's store."""
         store[target] = store[source]
 
-    @abstractmethod
-    def embed(self, table: Packed, batch: Batch) -> Tensor:
-        """Each token's row of the table."""
+    def allocate_states(self, heads: DeltaHeads, count: int) -> Tensor:
+        """One layer's states, a row each, laid out as delta_net likes."""
+        return torch.empty(count, heads.state_size, device=self.device, dtype=torch.float32)
 
     @abstractmethod
-    def rotary(self, frequencies: Tensor, batch: Batch) -> Tensor:
-        """Each token's cosines, then its sines."""
+    def embed(self, table: Packed, batch: Batch, scale: float = 1) -> Tensor:
+        """Each token's row of the table, which is not quantized, times `scale`."""
+
+    @abstractmethod
+    def rotary(self, frequencies: Tensor, batch: Batch, scale: float = 1) -> Tensor:
+        """Each token's cosines, then its sines, times `scale`."""
 
     @abstractmethod
     def linear(
         self, x: Tensor, weight: Packed, *, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
-        """residual + norm(x) @ weight + bias. A gated weight gives silu(gates) * values.
+        """residual + norm(x) @ weight + bias. A gated weight joins its halves by its activation.
 
         The result may take the residual's memory.
         """
 
+    def add_normed(self, x: Tensor, norm: Norm, residual: Tensor) -> Tensor:
+        """residual + norm(x). The result may take the residual's memory."""
+        raise NotImplementedError
+
+    def experts(
+        self,
+        x: Tensor,
+        logits: Tensor,  # [tokens, experts], and one more column if the shared expert has a gate
+        experts: Experts,
+        *,
+        norm: Norm | None = None,
+        shared: Tensor | None = None,  # the shared expert's result, to be scaled by sigmoid(its gate)
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        """residual + shared + the weighted results of each token's chosen experts on norm(x).
+
+        Of experts that tie, the first is chosen. The result may take the residual's memory.
+        """
+        raise NotImplementedError
+
+    def delta_net(
+        self,
+        qkvz: Tensor,  # [tokens, heads.channels + values * value_dim]: all q, all k, all v, all z
+        ba: Tensor,  # [tokens, 2 * values]: all b, all a
+        heads: DeltaHeads,
+        weights: DeltaWeights,
+        store: Tensor,
+        batch: Batch,
+    ) -> Tensor:  # [tokens, values * value_dim]
+        """A gated delta net, from its convolution to its gated norm. It advances `batch.states`."""
+        raise NotImplementedError
+
     @abstractmethod
     def attention(
         self,
-        qkv: Tensor,  # [tokens, (queries + 2 * keys) * dim]
-        rotary: Tensor,
+        qkv: Tensor,  # [tokens, (queries + 2 * keys) * dim], and if gated, queries * dim gates
+        rotary: Tensor | None,
         heads: Heads,
         store: Tensor,
         batch: Batch,
@@ -116,7 +133,7 @@ class Ops(ABC):
     ) -> Tensor:
         """Norm and rotate, write all keys and values to their slots, and attend causally.
 
-        A slot that lies before the window of each of its sequence's queries is never read.
+        A slot that lies before the window of each of its sequence's queries may be -1, and is never read.
         """
 
     @abstractmethod

@@ -19,7 +19,18 @@ class SlotTable:
     starts: Ints  # [sequences]
     # [sequences] How many leading slots each has in common with the one before. Sequences that share
     # a prefix are neighbours, so this describes every shared-prefix group, nested ones included.
+    # With windows, it holds wherever both sequences' windows reach.
     shared: Ints
+
+
+@dataclass(slots=True)
+class StateTable:
+    """Where recurrent layers keep each sequence's state."""
+
+    # [sequences] Read before its first token and written after its last. A sequence that starts at
+    # position 0 starts from zeros, whatever this holds.
+    own: Ints
+    saves: Ints  # [tokens] Where to put a copy of the state as it is after this token, or -1.
 
 
 @dataclass(slots=True)
@@ -31,6 +42,7 @@ class Batch:
     sequences: Ints  # [tokens]
     outputs: Ints  # the tokens whose logits are wanted, ascending
     tables: dict[str, SlotTable]  # by pool
+    states: StateTable | None = None
 
 
 @dataclass(slots=True)

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from radixserve.errors import LoadError
 from radixserve.ops import host
-from radixserve.ops.base import Forward, Heads, Logprobs, Norm, Ops, Packed
+from radixserve.ops.base import Forward, Logprobs, Ops
 from radixserve.ops.batch import Batch, Sampling
 from radixserve.ops.cpu import _core, memory, packing
 from radixserve.ops.cpu.tape import Recording, Tape
+from radixserve.ops.specs import Heads, Norm, Packed
 
 
 def _address(x: Tensor | None, dtype: torch.dtype = torch.float32) -> int:

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from radixserve.ops.base import Packed
 from radixserve.ops.cpu import _core
 from radixserve.ops.cpu.memory import Arena
+from radixserve.ops.specs import Packed
 
 
 def _by_panel(matrix: Tensor, columns: int, per_word: int, gated: bool) -> Tensor:

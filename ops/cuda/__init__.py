@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from radixserve.errors import LoadError
-from radixserve.ops.base import Forward, Heads, Norm, Ops, Packed
+from radixserve.ops.base import Forward, Ops
 from radixserve.ops.batch import Batch, Ints, Sampling
 from radixserve.ops.cuda.attention import GRAPH_SLOTS
 from radixserve.ops.cuda.device import Gpu, Interpreter
@@ -18,6 +18,7 @@ from radixserve.ops.cuda.kernels.embed import embed
 from radixserve.ops.cuda.kernels.linear import matmul, matvec
 from radixserve.ops.cuda.kernels.rotate import rotate_and_store
 from radixserve.ops.cuda.kernels.sample import sample
+from radixserve.ops.specs import Heads, Norm, Packed
 
 # Sequences. A decoding step is padded to the next, and a larger one runs without a graph.
 GRAPH_SIZES = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 513, 32)]

@@ -4,12 +4,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from radixserve.ops.base import Heads
 from radixserve.ops.batch import Batch, SlotTable
 from radixserve.ops.cuda.device import Gpu
 from radixserve.ops.cuda.flashinfer import FlashInfer
 from radixserve.ops.cuda.kernels.attention import attend, merge, tile_rows
 from radixserve.ops.cuda.plan import LEVELS, cut_tiles, list_merges, plan_attention
+from radixserve.ops.specs import Heads
 
 # Two programs fit a multiprocessor, and a second round of them evens out their lengths.
 PROGRAMS_PER_MULTIPROCESSOR = 4

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from radixserve.errors import load_errors
-from radixserve.ops.base import Heads
 from radixserve.ops.cuda.device import Gpu
 from radixserve.ops.cuda.plan import Spans
+from radixserve.ops.specs import Heads
 
 # Its tiles hold 16 query heads when decoding, and at most 128. It splits keys for two tiles a multiprocessor.
 DECODE_TILE, LARGEST_TILE, RESIDENT_TILES = 16, 128, 2

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from radixserve.ops.base import Heads
 from radixserve.ops.batch import Batch, Ints, SlotTable
 from radixserve.ops.cuda import flashinfer
 from radixserve.ops.cuda.attention import GRAPH_WORDS, Attention
 from radixserve.ops.cuda.device import Gpu
+from radixserve.ops.specs import Heads
 
 _NONE: Ints = np.empty(0, np.int32)
 EMPTY_BATCH = Batch(_NONE, _NONE, _NONE, _NONE, {})

@@ -5,8 +5,8 @@ import itertools
 import numpy as np
 import torch
 
-from radixserve.ops.base import Norm
 from radixserve.ops.batch import Batch, Sampling, SlotTable
+from radixserve.ops.specs import Norm
 
 
 def ints(values):

@@ -8,8 +8,8 @@ import math
 import triton.language as tl
 from torch import Tensor
 
-from radixserve.ops.base import Heads
 from radixserve.ops.cuda.kernels import INTERPRETED, jit, power_of_2
+from radixserve.ops.specs import Heads
 
 # Query heads in a tile: the height of one Hopper matrix instruction. At this height a block of keys
 # takes less time to multiply than to read, so one shape serves decoding too.

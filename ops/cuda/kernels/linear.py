@@ -4,8 +4,8 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-from radixserve.ops.base import Norm, Packed
 from radixserve.ops.cuda.kernels import INTERPRETED, jit, power_of_2
+from radixserve.ops.specs import Norm, Packed
 
 # A program keeps 16 KB of weights in flight, and a layer of 4,096 outputs gives each multiprocessor
 # several programs.

@@ -3,8 +3,8 @@
 import triton.language as tl
 from torch import Tensor
 
-from radixserve.ops.base import Heads, Norm
 from radixserve.ops.cuda.kernels import INTERPRETED, jit, jit_counting, power_of_2
+from radixserve.ops.specs import Heads, Norm
 
 TOKENS = 64 if INTERPRETED else 2  # for each program
 

@@ -5,9 +5,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from radixserve.ops.base import Heads, Norm
 from radixserve.ops.cpu import CpuOps, _core
 from radixserve.ops.reference import ReferenceOps
+from radixserve.ops.specs import Heads, Norm
 from tests.ops.rigs import Layer, batch_of, nested_sequences, sampling
 
 

@@ -17,8 +17,8 @@ from triton.backends.compiler import GPUTarget
 
 from benchmark.shapes import SHAPES
 from radixserve.ops import cuda
-from radixserve.ops.base import Heads, Norm, Packed
 from radixserve.ops.cuda.device import Interpreter
+from radixserve.ops.specs import Heads, Norm, Packed
 from tests.ops.rigs import Layer, batch_of, sampling
 
 target, compiled, run = GPUTarget("cuda", int(sys.argv[1]), 32), {}, triton.JITFunction.run

@@ -5,11 +5,11 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from radixserve.ops.base import Heads, Norm
 from radixserve.ops.batch import Sampling
 from radixserve.ops.cuda import CudaOps
 from radixserve.ops.cuda.kernels import INTERPRETED
 from radixserve.ops.reference import ReferenceOps
+from radixserve.ops.specs import Heads, Norm
 from tests.ops.rigs import Layer, batch_of, ints, sampling
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
