@@ -21,7 +21,7 @@ from radixserve.models.decoder import Decoder
 from radixserve.models.files import fetch_weights
 from radixserve.models.layers import Parts
 from radixserve.models.weights import DummyWeights, Safetensors
-from radixserve.ops.batch import Batch, SlotTable
+from radixserve.ops.batch import Batch, SlotTable, StateTable
 from radixserve.ops.select import select_ops
 
 log = logging.getLogger(__name__)
@@ -71,7 +71,9 @@ class Engine:
         self.prefill_tokens = prefill_tokens or ops.prefill_tokens
         parts, tokens = Parts(ops), self.prefill_tokens + sequences
         self._model = Decoder(parts, self.config)
-        sizes = pool_sizes(parts, options, tokens * self._model.activations)
+        sizes = pool_sizes(parts, options, tokens * self._model.activations, self.prefill_tokens)
+        windows = (layer.heads for layer in parts.attention if layer.heads.window)
+        self.window, self.chunked = next(((heads.window, heads.chunked) for heads in windows), (0, False))
 
         dummy = options.load_format == "dummy"
         weights = DummyWeights(ops.device) if dummy else Safetensors(fetch_weights(model, folder))
@@ -79,7 +81,7 @@ class Engine:
             layer.load(weights)
         self.pools = Pools(parts, sizes)
         log.info("Running in %s on %s, with %s.", ops.dtype, ops.device, ops.name)
-        self._forward = ops.compile(self._model.forward, min(tokens, max(sizes.values())), sequences)
+        self._forward = ops.compile(self._model.forward, min(tokens, sizes["full"]), sequences)
         self._last: list[Chosen] = []
         self._warm_up()
 
@@ -109,5 +111,6 @@ class Engine:
     def _warm_up(self) -> None:
         """One token, in a slot that nobody holds yet, so that no request waits for a kernel to compile."""
         zero = np.zeros(1, np.int32)
-        batch = Batch(zero, zero, zero, zero, dict.fromkeys(self.pools.sizes, SlotTable(zero, zero, zero)))
+        tables = dict.fromkeys(self.pools.sizes.keys() - {"recurrent"}, SlotTable(zero, zero, zero))
+        batch = Batch(zero, zero, zero, zero, tables, StateTable(zero, zero - 1))
         self.collect(self.submit(Step(batch, Choices.unpack(Choices.pack()))))

@@ -36,7 +36,13 @@ class EngineOptions:
     mem_fraction_static: float | None = option(
         None, "share of free memory for weights and pool (default: by device)", most=1
     )
-    max_total_tokens: int | None = option(None, "most slots in the pool", most=2**31 - 1)
+    max_total_tokens: int | None = option(None, "most slots in the full pool", most=2**31 - 1)
+    swa_full_tokens_ratio: float | None = option(
+        None, "the window pool's slots for each of the full pool's (default: by the model)", most=1
+    )
+    max_mamba_cache_size: int | None = option(
+        None, "states in the recurrent pool (default: by the model)", most=2**24
+    )
     tp_size: int = option(1, "devices that share the model", choices=(1,))
     threads: int | None = option(None, "CPU compute threads (default: the usable cores)", most=1024)
     kernels: str = option(
