@@ -14,11 +14,13 @@ from radixserve.ops.cuda.attention import GRAPH_SLOTS
 from radixserve.ops.cuda.device import Gpu, Interpreter
 from radixserve.ops.cuda.inputs import EMPTY_BATCH, Backends, Inputs
 from radixserve.ops.cuda.kernels import INTERPRETED
+from radixserve.ops.cuda.kernels.activation import scale_by_gates
 from radixserve.ops.cuda.kernels.embed import embed
 from radixserve.ops.cuda.kernels.linear import matmul, matvec
+from radixserve.ops.cuda.kernels.norm import normed
 from radixserve.ops.cuda.kernels.rotate import rotate_and_store
 from radixserve.ops.cuda.kernels.sample import sample
-from radixserve.ops.specs import Heads, Norm, Packed
+from radixserve.ops.specs import Activation, Heads, Norm, Packed, Quantized
 
 # Sequences. A decoding step is padded to the next, and a larger one runs without a graph.
 GRAPH_SIZES = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 513, 32)]
@@ -60,29 +62,41 @@ class CudaOps(Ops):
         # PyTorch's allocator holds on to blocks that steps of other sizes left.
         return max(free - 2 * activations * self.dtype.itemsize - SPARE_BYTES, free // 2)
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Packed:
-        outputs, inputs = weight.shape
+    def pack(
+        self,
+        weight: Tensor | Quantized,
+        bias: Tensor | None = None,
+        *,
+        gated: bool = False,
+        activation: Activation = "silu",
+    ) -> Packed:
+        assert isinstance(weight, Tensor)
+        outputs, inputs = weight.shape[-2] // (1 + gated), weight.shape[-1]
         if bias is not None:
-            bias = bias.to(self.device).to(self.dtype)
+            bias = bias.to(self.device).to(self.dtype).contiguous()
         weight = weight.to(self.device).to(self.dtype).contiguous()
-        return Packed(weight, bias, inputs, outputs // 2 if gated else outputs, gated)
+        return Packed(weight, bias, inputs, outputs, gated, activation)
 
-    def embed(self, table: Packed, batch: Batch) -> Tensor:
-        return embed(table.weight, self._inputs(batch).token_ids, self._sampled)
+    def embed(self, table: Packed, batch: Batch, scale: float = 1) -> Tensor:
+        return embed(table.weight, self._inputs(batch).token_ids, self._sampled, scale)
 
-    def rotary(self, frequencies: Tensor, batch: Batch) -> Tensor:
+    def rotary(self, frequencies: Tensor, batch: Batch, scale: float = 1) -> Tensor:
         angles = self._inputs(batch).positions[:, None] * frequencies
-        return torch.cat([angles.cos(), angles.sin()], dim=-1)
+        table = torch.cat([angles.cos(), angles.sin()], dim=-1)
+        return table if scale == 1 else table * scale
 
     def linear(
         self, x: Tensor, weight: Packed, *, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
         return (matvec if len(x) == 1 else matmul)(x, weight, norm, residual)
 
+    def add_normed(self, x: Tensor, norm: Norm, residual: Tensor) -> Tensor:
+        return normed(x, norm, residual)
+
     def attention(
         self,
         qkv: Tensor,
-        rotary: Tensor,
+        rotary: Tensor | None,
         heads: Heads,
         store: Tensor,
         batch: Batch,
@@ -94,8 +108,12 @@ class CudaOps(Ops):
     ) -> Tensor:
         inputs = self._inputs(batch)
         attention = inputs.attention(heads, sinks is not None)
-        queries = rotate_and_store(qkv, rotary, heads, store, attention.written, query_norm, key_norm)
+        queries = rotate_and_store(
+            qkv, rotary, heads, store, inputs.positions, attention.written, query_norm, key_norm
+        )
         out = attention.run(queries, inputs.positions, store, sinks)
+        if heads.gated:
+            scale_by_gates(out, qkv[:, -out.shape[1] :])
         return self.take_outputs(out, batch) if outputs_only else out
 
     def take_outputs(self, x: Tensor, batch: Batch) -> Tensor:

@@ -8,7 +8,7 @@ from radixserve.ops.batch import Batch, SlotTable
 from radixserve.ops.cuda.device import Gpu
 from radixserve.ops.cuda.flashinfer import FlashInfer
 from radixserve.ops.cuda.kernels.attention import attend, merge, tile_rows
-from radixserve.ops.cuda.plan import LEVELS, cut_tiles, list_merges, plan_attention
+from radixserve.ops.cuda.plan import LEVELS, cut_tiles, list_merges, oldest_keys, plan_attention
 from radixserve.ops.specs import Heads
 
 # Two programs fit a multiprocessor, and a second round of them evens out their lengths.
@@ -39,16 +39,16 @@ class Attention:
         self._height = tile_rows(heads) // (heads.queries // heads.keys)
         self._splits = -(-PROGRAMS_PER_MULTIPROCESSOR * gpu.multiprocessors // heads.keys)
 
-    def bind(self, batch: Batch, table: SlotTable, real_tokens: int) -> None:
-        """Tokens after the real ones are padding, and write no slot."""
-        window, size = self._heads.window, self._size
-        plan = plan_attention(batch, table, window)
+    def bind(self, batch: Batch, table: SlotTable, padding: int) -> None:
+        """The last `padding` tokens write no slot."""
+        oldest, size = oldest_keys(batch.positions, self._heads), self._size
+        plan = plan_attention(batch, table, oldest, padding)
         sequences = len(table.starts)
         ours = plan.spans.take(slice(sequences if self._flashinfer else 0, None))
-        tiles, tokens = cut_tiles(ours, plan.tokens, batch.positions, window, self._height, self._splits)
+        tiles, tokens = cut_tiles(ours, plan.tokens, batch.positions, oldest, self._height, self._splits)
         merges, sources = list_merges(tokens, len(batch.positions))
         written = table.slots[table.starts[batch.sequences] + batch.positions]
-        written[real_tokens:] = -1
+        written[len(written) - padding :] = -1
 
         arrays = [written, tokens, tiles, np.array([len(tiles)]), merges, sources, plan.slots]
         rooms = []

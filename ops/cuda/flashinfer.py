@@ -86,6 +86,7 @@ class FlashInfer:
             heads.dim,
             page_size=1,
             causal=True,
+            sm_scale=heads.score_scale,
             q_data_type=torch.bfloat16,
             seq_lens=host[3, 1:],
             max_token_per_sequence=int(spans.queries.max()),

@@ -28,7 +28,7 @@ class Backends:
         self.largest_graph = 0
         self._gpu, self._use_flashinfer, self._dtype = gpu, use_flashinfer, dtype
         self._workspaces: dict[Heads, Tensor] = {}
-        self._plans: defaultdict[Heads, Tensor] = defaultdict(
+        self._plans: defaultdict[tuple[Heads, bool], Tensor] = defaultdict(
             lambda: torch.empty(GRAPH_WORDS, dtype=torch.int32, device=gpu.device)
         )
 
@@ -39,7 +39,7 @@ class Backends:
             if heads not in self._workspaces:
                 self._workspaces[heads] = flashinfer.allocate_workspace(self._gpu, heads, self.largest_graph)
             theirs = flashinfer.FlashInfer(self._gpu, heads, self._workspaces[heads], size)
-        return Attention(self._gpu, heads, theirs, size, self._plans[heads] if size else None)
+        return Attention(self._gpu, heads, theirs, size, self._plans[heads, sinks] if size else None)
 
 
 class Inputs:
@@ -52,7 +52,7 @@ class Inputs:
         self._attention: dict[tuple[Heads, bool], Attention] = {}
 
     def bind(self, batch: Batch, tokens: int = 0) -> None:
-        """Pad to `tokens`, with sequences of one token that read the table's first slot and write none."""
+        """Pad to `tokens`, with sequences of one token that write nothing."""
         self.batch, self._padding = batch, max(tokens - len(batch.token_ids), 0)
         first = int(batch.sequences.max(initial=-1)) + 1
         self._whole = whole = Batch(
@@ -76,4 +76,4 @@ class Inputs:
     def _plan(self, attention: Attention, heads: Heads) -> None:
         table, padding = self._whole.tables.get(heads.pool, _EMPTY_TABLE), self._padding
         table = SlotTable(table.slots, _padded(table.starts, padding), _padded(table.shared, padding))
-        attention.bind(self._whole, table, len(self._whole.token_ids) - padding)
+        attention.bind(self._whole, table, padding)

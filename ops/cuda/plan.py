@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from radixserve.ops.batch import Batch, Ints, SlotTable
+from radixserve.ops.specs import Heads
 
 # Fewer shared keys than this cost less to read again than their result does to write and merge.
 MIN_SHARED = 128
@@ -36,7 +37,7 @@ class Spans(NamedTuple):
 
 @dataclass(slots=True)
 class Plan:
-    spans: Spans  # each sequence's own keys, then those that groups share
+    spans: Spans  # each sequence's own keys, then those that groups share, and any before those
     slots: Ints  # those of each span, in turn
     tokens: Ints  # each result's token
 
@@ -51,7 +52,15 @@ def _offsets(counts: Ints) -> Ints:
     return np.cumsum(counts, dtype=np.int32) - counts
 
 
-def _groups(decoding: Ints, positions: Ints, shared: Ints) -> list[tuple[Ints, int, int]]:
+def oldest_keys(positions: Ints, heads: Heads) -> Ints:
+    """The first position that each query sees."""
+    if not heads.window:
+        return np.zeros_like(positions)
+    oldest = positions // heads.window * heads.window if heads.chunked else positions + 1 - heads.window
+    return np.maximum(oldest, 0, dtype=np.int32)
+
+
+def _groups(decoding: Ints, positions: Ints, shared: Ints, oldest: Ints) -> list[tuple[Ints, int, int]]:
     """Sequences that are worth reading keys [low, high) together, outermost first.
 
     Only those with one query take part: a prompt's many queries fill tiles by themselves.
@@ -60,29 +69,37 @@ def _groups(decoding: Ints, positions: Ints, shared: Ints) -> list[tuple[Ints, i
         return []
     common = np.minimum.reduceat(shared[: decoding[-1] + 1], decoding[:-1] + 1)
     common = np.minimum(common, np.minimum(positions[:-1], positions[1:]))
-    covered, groups = np.zeros_like(common), []
-    for _ in range(LEVELS):
+    # Slots are in common only where all windows reach, those of the prompts in between included.
+    covered = np.maximum.reduceat(oldest[: decoding[-1] + 1], decoding[:-1] + 1)
+    covered, groups = np.maximum(covered, oldest[decoding[:-1]]), []
+    for _ in range(LEVELS - bool(oldest.any())):  # The keys before a window's group take one level's room.
         edges = np.flatnonzero(np.diff(common - covered >= MIN_SHARED, prepend=False, append=False)).tolist()
         for begin, end in zip(edges[::2], edges[1::2], strict=True):
-            low, high = int(covered[begin]), int(common[begin:end].min())
-            groups.append((decoding[begin : end + 1], low, high))
-            covered[begin:end] = high
+            low, high = int(covered[begin:end].max()), int(common[begin:end].min())
+            if high - low >= MIN_SHARED:
+                groups.append((decoding[begin : end + 1], low, high))
+                covered[begin:end] = high
     saved = sum((len(members) - 1) * (high - low) for members, low, high in groups)
     return groups if saved >= MIN_SAVED else []
 
 
-def plan_attention(batch: Batch, table: SlotTable, window: int) -> Plan:
+def plan_attention(batch: Batch, table: SlotTable, oldest: Ints, padding: int = 0) -> Plan:
+    """The last `padding` sequences have one token, and read slot 0 whatever the table says."""
     count = np.bincount(batch.sequences).astype(np.int32)
     first = _offsets(count)
-    positions = batch.positions[first]
-    low = np.maximum(positions + 1 - window, 0) if window else np.zeros_like(first)
-    decoding = np.flatnonzero((count == 1) & (not window)).astype(np.int32)
+    positions, low = batch.positions[first], oldest[first]
+    decoding = np.flatnonzero(count == 1).astype(np.int32)
 
     tokens, results, shared = [np.arange(len(batch.positions), dtype=np.int32)], len(batch.positions), []
-    for members, begin, end in _groups(decoding, positions[decoding], table.shared):
+    for members, begin, end in _groups(decoding, positions[decoding], table.shared, low):
         shared.append((results, len(members), table.starts[members[0]], begin, end))
         tokens.append(first[members])
         results += len(members)
+        behind = members[low[members] < begin]  # Their windows start before the others'.
+        for member, start in zip(behind.tolist(), table.starts[behind].tolist(), strict=True):
+            shared.append((results, 1, start, low[member], begin))
+            results += 1
+        tokens.append(first[behind])
         low[members] = end
     own = np.stack([first, count, table.starts, low, positions + count])
     spans = Spans(*np.concatenate([own, np.array(shared, np.int32).reshape(-1, len(own)).T], axis=1))
@@ -90,13 +107,13 @@ def plan_attention(batch: Batch, table: SlotTable, window: int) -> Plan:
     # Only what is read goes to the GPU, so a shared prefix's slots go once.
     runs = zip((spans.start + spans.low).tolist(), (spans.start + spans.high).tolist(), strict=True)
     slots = np.concatenate([table.slots[begin:end] for begin, end in runs])
-    return Plan(
-        spans._replace(start=_offsets(spans.high - spans.low) - spans.low), slots, np.concatenate(tokens)
-    )
+    offsets = _offsets(spans.high - spans.low)
+    slots[offsets[len(count) - padding : len(count)]] = 0
+    return Plan(spans._replace(start=offsets - spans.low), slots, np.concatenate(tokens))
 
 
 def cut_tiles(
-    spans: Spans, tokens: Ints, positions: Ints, window: int, height: int, splits: int
+    spans: Spans, tokens: Ints, positions: Ints, oldest: Ints, height: int, splits: int
 ) -> tuple[Ints, Ints]:
     """Spans of at most `height` queries, longest first, and the tokens of all results.
 
@@ -106,8 +123,7 @@ def cut_tiles(
     first, count, start, low, high = spans.take(index)
     first, count = first + nth * height, np.minimum(count - nth * height, height)
     high = np.minimum(high, positions[tokens[first + count - 1]] + 1)
-    if window:
-        low = np.maximum(low, positions[tokens[first]] + 1 - window)
+    low = np.maximum(low, oldest[tokens[first]])
 
     lengths = (high - low).astype(np.int64)
     parts = -(-lengths // max(-(-int(lengths.sum()) // splits), MIN_SPLIT))

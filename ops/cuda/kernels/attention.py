@@ -46,6 +46,7 @@ def _attend(
     totals: tl.tensor,
     SCALE: tl.constexpr,
     WINDOW: tl.constexpr,
+    CHUNKED: tl.constexpr,
     KEYS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
@@ -61,6 +62,8 @@ def _attend(
         start, low, high = tl.load(tile + 2), tl.load(tile + 3), tl.load(tile + 4)
         token = tl.load(tokens + result, used, 0)
         position = tl.load(positions + token)[:, None]
+        if WINDOW:
+            oldest = position // WINDOW * WINDOW if CHUNKED else position + 1 - WINDOW
         q = tl.load(queries + (token.to(tl.int64) * KEYS * GROUP + head)[:, None] * DIM + d, d < DIM, 0)
 
         peak, total = tl.full((ROWS,), LOWEST, tl.float32), tl.zeros((ROWS,), tl.float32)
@@ -76,7 +79,7 @@ def _attend(
             scores = _dot(q, tl.trans(tl.load(entry, stored, 0)), None) * (SCALE * LOG2_E)
             visible = key[None, :] <= tl.minimum(position, high - 1)
             if WINDOW:
-                visible &= key[None, :] > position - WINDOW
+                visible &= key[None, :] >= oldest
             scores = tl.where(visible, scores, -float("inf"))
             higher = tl.maximum(peak, tl.max(scores, 1))
             weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
@@ -136,8 +139,8 @@ def attend(
     padded = max(power_of_2(heads.dim), 16)
     block = min(max(BLOCK_BYTES // (padded * store.itemsize), 16), 64)
     _attend[heads.keys, programs](
-        queries, store, sinks, *plan, results, totals, heads.dim**-0.5, heads.window, heads.keys,
-        heads.queries // heads.keys, heads.dim, padded, tile_rows(heads), block,
+        queries, store, sinks, *plan, results, totals, heads.score_scale, heads.window, heads.chunked,
+        heads.keys, heads.queries // heads.keys, heads.dim, padded, tile_rows(heads), block,
         num_warps=4 if block == 64 else 8,
         num_stages=DEEP_STAGES if shared_bytes >= DEEP_SHARED_BYTES else STAGES,
     )  # fmt: skip

@@ -12,6 +12,7 @@ def _embed(
     sampled: tl.tensor,
     table: tl.tensor,
     out: tl.tensor,
+    SCALE: tl.constexpr,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
@@ -20,12 +21,13 @@ def _embed(
     token = tl.where(token < 0, tl.load(sampled - 1 - token, token < 0, 0), token).to(tl.int64)
     column = tl.arange(0, PADDED)
     inside = column < WIDTH
-    tl.store(out + row * WIDTH + column, tl.load(table + token * WIDTH + column, inside), inside)
+    values = tl.load(table + token * WIDTH + column, inside, 0).to(tl.float32)
+    tl.store(out + row * WIDTH + column, values * SCALE, inside)
 
 
-def embed(table: Tensor, token_ids: Tensor, sampled: Tensor) -> Tensor:
+def embed(table: Tensor, token_ids: Tensor, sampled: Tensor, scale: float) -> Tensor:
     """An id of -1 - r stands for sampled[r]."""
     width = table.shape[1]
     out = table.new_empty(len(token_ids), width)
-    _embed[(len(out),)](token_ids, sampled, table, out, width, power_of_2(width), num_warps=8)
+    _embed[(len(out),)](token_ids, sampled, table, out, float(scale), width, power_of_2(width), num_warps=8)
     return out

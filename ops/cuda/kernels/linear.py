@@ -5,41 +5,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from radixserve.ops.cuda.kernels import INTERPRETED, jit, power_of_2
+from radixserve.ops.cuda.kernels.activation import gated, join_halves
+from radixserve.ops.cuda.kernels.norm import normed
 from radixserve.ops.specs import Norm, Packed
 
 # A program keeps 16 KB of weights in flight, and a layer of 4,096 outputs gives each multiprocessor
 # several programs.
 MATVEC_ROWS, MATVEC_COLUMNS = 128 if INTERPRETED else 8, 1024
-GATE_COLUMNS = 1024
-
-
-@jit
-def _gated(gates: tl.tensor, values: tl.tensor) -> tl.tensor:
-    return gates / (1 + tl.exp(-gates)) * values
-
-
-@jit
-def _norm(
-    x: tl.tensor,
-    gain: tl.tensor,
-    out: tl.tensor,
-    EPS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    PADDED: tl.constexpr,
-) -> None:
-    column = tl.arange(0, PADDED)
-    at, inside = tl.program_id(0).to(tl.int64) * WIDTH + column, column < WIDTH
-    row = tl.load(x + at, inside, 0).to(tl.float32)
-    row *= tl.rsqrt(tl.sum(row * row) / WIDTH + EPS)
-    tl.store(out + at, row * tl.load(gain + column, inside), inside)
-
-
-@jit
-def _gate(x: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> None:
-    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    at, inside = x + row * 2 * WIDTH + column, column < WIDTH
-    gates, values = tl.load(at, inside, 0).to(tl.float32), tl.load(at + WIDTH, inside, 0).to(tl.float32)
-    tl.store(out + row * WIDTH + column, _gated(gates, values), inside)
 
 
 @jit
@@ -54,6 +26,7 @@ def _matvec(
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     PARTS: tl.constexpr,  # rows of the weight for each output: 2 if it is gated
+    ACTIVATION: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -76,7 +49,7 @@ def _matvec(
         y += tl.load(bias + row).to(tl.float32)
     if PARTS == 2:
         gates, values = tl.split(tl.reshape(y, (ROWS // 2, 2)))
-        y = _gated(gates, values)
+        y = gated(gates, values, ACTIVATION)
     output = first + tl.arange(0, ROWS // PARTS)
     if residual is not None:
         y += tl.load(residual + output, output < OUTPUTS, 0).to(tl.float32)
@@ -88,20 +61,16 @@ def matvec(x: Tensor, weight: Packed, norm: Norm | None, residual: Tensor | None
     gain, eps = (norm.weight, norm.eps) if norm else (None, 0.0)
     _matvec[(-(-weight.outputs * parts // MATVEC_ROWS),)](
         x, gain, weight.weight, weight.bias, residual, out, eps, weight.inputs, weight.outputs, parts,
-        MATVEC_ROWS, min(power_of_2(weight.inputs), MATVEC_COLUMNS), num_warps=4,
+        weight.activation, MATVEC_ROWS, min(power_of_2(weight.inputs), MATVEC_COLUMNS), num_warps=4,
     )  # fmt: skip
     return out
 
 
 def matmul(x: Tensor, weight: Packed, norm: Norm | None, residual: Tensor | None) -> Tensor:
-    rows, width = x.shape
-    if norm:
-        raw, x = x, x.new_empty(rows, width)
-        _norm[(rows,)](raw, norm.weight, x, norm.eps, width, power_of_2(width), num_warps=8)
+    x = normed(x, norm)
     if residual is not None and residual is not x and weight.bias is None and not weight.gated:
         return residual.addmm_(x, weight.weight.T)
     y = functional.linear(x, weight.weight, weight.bias)
     if weight.gated:
-        both, y = y, y.new_empty(rows, weight.outputs)
-        _gate[rows, -(-weight.outputs // GATE_COLUMNS)](both, y, weight.outputs, GATE_COLUMNS)
+        y = join_halves(y, weight.activation)
     return y if residual is None else y.add_(residual)

@@ -31,7 +31,7 @@ def compile_only(function, *args, warmup, **kwargs):
 
 def attention(heads, dtype=torch.bfloat16):
     layer = Layer(cuda.CudaOps(dtype, "triton", graphs=False), heads, slots=300)
-    layer.qkv = layer.qkv.to(dtype)
+    layer.qkv = layer.qkv.to(dtype).repeat(1, 1 + heads.gated)
     layer.run([(range(300), 0)])
 
 
@@ -86,6 +86,6 @@ triton.runtime.driver.set_active(
 for shape in SHAPES.values():
     model(shape)
 attention(Heads(64, 8, 64, window=128))  # gpt-oss
-attention(Heads(16, 2, 256))  # Qwen3-Next
+attention(Heads(16, 2, 256, gated=True))  # Qwen3-Next
 attention(Heads(32, 8, 128), torch.float32)
 print(json.dumps([needs(kernel) for kernel in compiled.values()]))

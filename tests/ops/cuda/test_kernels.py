@@ -6,24 +6,10 @@ import torch
 from torch.testing import assert_close
 
 from radixserve.ops.batch import Sampling
-from radixserve.ops.cuda import CudaOps
 from radixserve.ops.cuda.kernels import INTERPRETED
-from radixserve.ops.reference import ReferenceOps
 from radixserve.ops.specs import Heads, Norm
+from tests.ops.cuda.rigs import DTYPES, assert_near, both, hide_old_slots
 from tests.ops.rigs import Layer, batch_of, ints, sampling
-
-DTYPES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-
-
-def both(dtype, backend="triton"):
-    ops = CudaOps(dtype, backend, graphs=True)
-    return ops, ReferenceOps(ops.device, dtype)
-
-
-def assert_near(got, expected, dtype):
-    """In bfloat16, within a few roundings of the largest values."""
-    tolerance = 1e-4 if dtype == torch.float32 else 0.02 * expected.abs().max().item()
-    assert_close(got.float(), expected, atol=tolerance, rtol=1e-4)
 
 
 @DTYPES
@@ -50,6 +36,27 @@ def test_silu_holds_at_extremes(rows):
     weight = ops.pack(torch.cat([gates, torch.ones(9)])[:, None], gated=True)
     got = ops.linear(torch.ones(rows, 1, device=ops.device), weight)
     assert_close(got[0].cpu(), torch.nn.functional.silu(gates), atol=1e-30, rtol=1e-5)
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+@pytest.mark.parametrize("activation", ["gelu", "clamped"])
+def test_other_activations_match_the_reference(rows, activation):
+    ops, reference = both(torch.float32)
+    levels = torch.tensor([-3e4, -100, -8, -2, -0.5, 0, 1, 3, 8, 3e4])
+    weight, x = torch.cartesian_prod(levels, levels).T.reshape(-1, 1), torch.ones(rows, 1, device=ops.device)
+    got, expected = (o.linear(x, o.pack(weight, gated=True, activation=activation)) for o in (ops, reference))
+    assert_close(got, expected, atol=1e-5, rtol=1e-5)
+
+
+@DTYPES
+def test_scaled_lookups_and_an_added_norm_match_the_reference(dtype):
+    (ops, reference), batch, table = both(dtype), batch_of([(range(5), 2)]), torch.randn(5, 35)
+    x, expected = (o.embed(o.pack(table), batch, 5.5) for o in (ops, reference))
+    assert_near(x, expected, dtype)
+    gain, residual = torch.rand(35, device=ops.device), torch.randn_like(x)
+    assert_close(ops.rotary(gain, batch, 1.3), reference.rotary(gain, batch, 1.3))
+    expected = reference.add_normed(x.float(), Norm(gain, 0.1), residual)
+    assert_near(ops.add_normed(x, Norm(gain, 0.1), residual), expected, dtype)
 
 
 def test_embed_takes_unknown_tokens_from_the_last_samples():
@@ -101,6 +108,31 @@ def test_attention_matches_the_reference(backend, heads, dtype):
     assert_close(
         ours.store, theirs.store, atol=1e-4, rtol=0.02 if dtype == torch.bfloat16 else 0, equal_nan=True
     )
+
+
+@pytest.mark.parametrize(
+    ("heads", "rotated"),
+    [
+        (Heads(2, 1, 64, scale=0.2, gated=True, growth=0.5, growth_period=50), False),
+        (Heads(3, 1, 24, window=50, chunked=True, gated=True), True),
+        (Heads(2, 1, 64, window=90, scale=0.05), True),
+    ],
+    ids=str,
+)
+def test_attention_of_hybrid_models_matches_the_reference(backend, heads, rotated):
+    if backend == "flashinfer" and heads.window:
+        pytest.skip("our own kernel takes this shape")
+    dtype = torch.bfloat16 if heads.dim == 64 else torch.float32
+    ops, reference = both(dtype, backend)
+    width = ((1 + heads.gated) * heads.queries + 2 * heads.keys) * heads.dim
+    inputs, frequencies = torch.randn(1000, width).to(ops.device, dtype), torch.rand(4, device=ops.device)
+    stores = [ops.allocate_slots(heads, 1000).fill_(torch.nan) for _ in range(2)]
+    for sequences in steps():
+        batch, qkv = batch_of(sequences), inputs[[s for slots, start in sequences for s in slots[start:]]]
+        hide_old_slots(batch, heads)
+        rotary = ops.rotary(frequencies, batch) if rotated else None
+        expected = reference.attention(qkv.float(), rotary, heads, stores[0], batch)
+        assert_near(ops.attention(qkv, rotary, heads, stores[1], batch), expected, dtype)
 
 
 def test_sinks_without_a_window_or_norms_and_partial_rope(backend):

@@ -6,6 +6,8 @@ from collections import defaultdict
 import pytest
 
 from radixserve.ops.cuda import plan
+from radixserve.ops.specs import Heads
+from tests.ops.cuda.rigs import first_seen, hide_old_slots
 from tests.ops.rigs import batch_of
 
 
@@ -18,13 +20,17 @@ def random_sequences(rng, prompts):
     return [(row, len(row) - (rng.choice([1, 1, 2, 40]) if prompts else 1)) for row in sorted(rows[1:])]
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(120))
 def test_tiles_and_merges_cover_each_visible_key_once(seed):
     rng = random.Random(seed)
-    sequences, window = random_sequences(rng, seed % 2), rng.choice([0, 0, 0, 1, 100])
+    sequences, window = random_sequences(rng, seed % 2), rng.choice([0, 0, 0, 1, 100, 250])
+    heads = Heads(1, 1, 1, window=window, chunked=bool(window) and seed % 3 == 0)
     batch, height, splits = batch_of(sequences), rng.choice([1, 9, 64]), rng.choice([1, 7, 66, 528])
-    planned, queries = plan.plan_attention(batch, batch.tables["full"], window), len(batch.positions)
-    tiles, tokens = plan.cut_tiles(planned.spans, planned.tokens, batch.positions, window, height, splits)
+    hide_old_slots(batch, heads)
+    oldest = plan.oldest_keys(batch.positions, heads)
+    planned, queries = plan.plan_attention(batch, batch.tables["full"], oldest), len(batch.positions)
+    assert planned.slots.min() >= 0
+    tiles, tokens = plan.cut_tiles(planned.spans, planned.tokens, batch.positions, oldest, height, splits)
     merges, sources = plan.list_merges(tokens, queries)
 
     read = {}
@@ -33,21 +39,34 @@ def test_tiles_and_merges_cover_each_visible_key_once(seed):
         for result in range(first, first + count):
             assert result not in read
             end = batch.positions[tokens[result]] + 1
-            seen = range(max(low, end - window if window else 0), min(high, end))
+            seen = range(max(low, first_seen(end - 1, heads)), min(high, end))
             read[result] = planned.slots[[start + key for key in seen]].tolist()
     further = defaultdict(list, {token: sources[low:high].tolist() for token, low, high in merges})
     for token, (sequence, position) in enumerate(zip(batch.sequences, batch.positions, strict=True)):
         assert all(tokens[result] == token for result in further[token])
         slots = [slot for result in (token, *further[token]) for slot in read[result]]
-        assert sorted(slots) == sequences[sequence][0][: position + 1][-window:]
+        assert sorted(slots) == sequences[sequence][0][first_seen(position, heads) : position + 1]
     if queries == len(sequences):  # the room that a graph has
         assert len(tiles) <= (1 + plan.LEVELS) * queries + splits
         assert len(tokens) <= (1 + plan.LEVELS) * queries + splits * height
 
 
-def slots_read(sequences):
+def slots_read(sequences, window=0):
     batch = batch_of([(row, len(row) - 1) for row in sequences])
-    return len(plan.plan_attention(batch, batch.tables["full"], 0).slots)
+    oldest = plan.oldest_keys(batch.positions, Heads(1, 1, 1, window=window))
+    return len(plan.plan_attention(batch, batch.tables["full"], oldest).slots)
+
+
+def test_what_all_windows_hold_of_a_prefix_is_read_once(monkeypatch):
+    monkeypatch.undo()
+    rows = [[*range(1500), *range(10_000 * n, 10_001 * n)] for n in range(1, 11)]
+    assert slots_read(rows, window=1000) == 990 + 10 * 10
+
+
+def test_padding_does_not_read_the_table():
+    batch = batch_of([([-1, 7, 8], 2), ([999], 0), ([-1], 0)])
+    oldest = plan.oldest_keys(batch.positions, Heads(1, 1, 1, window=2))
+    assert plan.plan_attention(batch, batch.tables["full"], oldest, padding=2).slots.tolist() == [7, 8, 0, 0]
 
 
 def test_nested_prefixes_are_read_once(monkeypatch):
