@@ -3,7 +3,6 @@
 import os
 from collections import deque
 from collections.abc import Generator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, cast
 
 from radixserve.models.files import fetch_metadata
@@ -16,6 +15,7 @@ from radixserve.server.text.generation import Generation
 from radixserve.server.text.intake import Intake, Prompt
 from radixserve.server.text.params import SamplingParams
 from radixserve.server.text.tokenizer import Tokenizer
+from radixserve.worker import Worker
 
 Prompts = Prompt | Sequence[Prompt]
 Conversations = Sequence[Message] | Sequence[Sequence[Message]]
@@ -34,7 +34,7 @@ class LLM:
         self._scheduler, ready = start_scheduler(name, folder, settings)
         self._intake = Intake(Tokenizer(folder, settings.chat_template, settings.trust_remote_code), ready)
         # One thread does all the scheduling: callers take turns, and Ctrl-C never lands inside a step.
-        self._worker = ThreadPoolExecutor(1, "radixserve")
+        self._worker = Worker()
         self._open: dict[int, tuple[Generation, deque[Completion]]] = {}
         self._abandoned: deque[int] = deque()
 
@@ -58,7 +58,7 @@ class LLM:
 
     def flush_cache(self) -> bool:
         """Forget every cached prefix. False, with no change, while a request is running."""
-        return self._worker.submit(self._flush).result()
+        return self._worker.run(self._flush)
 
     def _chats(
         self, messages: Conversations, params: SamplingParams | None, stream: bool
@@ -71,9 +71,9 @@ class LLM:
         inbox: deque[Completion] = deque()
         unfinished = len(generations)
         try:
-            self._worker.submit(self._start, generations, inbox).result()
+            self._worker.run(lambda: self._start(generations, inbox))
             while unfinished:
-                self._worker.submit(self._step, inbox).result()
+                self._worker.run(lambda: self._step(inbox))
                 while inbox:
                     unfinished -= inbox[0].finish_reason is not None
                     yield inbox.popleft()
