@@ -10,16 +10,20 @@ from radixserve.cache.base import (
 )
 from radixserve.cache.chunk import ChunkCache
 from radixserve.cache.lease import Lease
+from radixserve.cache.mamba import MambaRadixCache
 from radixserve.cache.radix import RadixCache
+from radixserve.cache.swa import SWARadixCache
 
 __all__ = [
     "BasePrefixCache",
     "CacheRequest",
     "ChunkCache",
     "Lease",
+    "MambaRadixCache",
     "MatchPrefixParams",
     "MatchResult",
     "Order",
     "RadixCache",
     "RadixKey",
+    "SWARadixCache",
 ]

@@ -1,14 +1,18 @@
 """What the scheduler knows of a cache."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
 import numpy as np
 
-from radixserve.cache.lease import STATE_POOL, Lease, Leases
+from radixserve.cache.lease import STATE_POOL, WINDOW_POOL, Lease, Leases
 from radixserve.cache.pool import SlotPool, Slots
+
+# Tokens that a decoding request may write before it gives up the window slots behind it.
+SLIDE_TOKENS = 64
+NEVER = 2**31
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,8 +36,9 @@ class CacheRequest(Protocol):
 class MatchPrefixParams:
     """With `req`, the match is locked and becomes the start of a new `req.lease`.
 
-    With `cow_mamba`, a matched recurrent state is copied into a state of `req`'s own. Caches that
-    hold no states ignore it.
+    With `cow_mamba`, a matched recurrent state is copied into a state of `req`'s own, and the cached
+    one stays as it is. Without it, or with no state to spare, `allocate` does that. Caches that hold no
+    states ignore it.
     """
 
     key: RadixKey
@@ -51,7 +56,7 @@ class MatchResult:
 
 @dataclass(frozen=True, slots=True)
 class Order:
-    """Bytes for the engine to move."""
+    """Bytes for the engine to move: in turn, and before it computes any token that was allocated later."""
 
     id: int
     action: Literal["copy"]
@@ -64,15 +69,19 @@ class BasePrefixCache(ABC):
     """Owns the numbering of every slot. A request goes through match_prefix, allocate, publish, release.
 
     `capacity` is a number of slots, or the size of each pool by name: "full", "window", "recurrent".
+    In the window pool's layers a token sees the last `window` tokens, itself included, or if `chunked`,
+    those since the last multiple of `window`.
     """
 
-    def __init__(self, capacity: int | Mapping[str, int]) -> None:
+    def __init__(self, capacity: int | Mapping[str, int], window: int = 0, chunked: bool = False) -> None:
+        self._window, self._chunked = window, chunked
+        self.publish_interval = min(SLIDE_TOKENS, window) or NEVER  # in tokens, for a decoding request
         sizes = capacity if isinstance(capacity, Mapping) else {"full": capacity}
         self._pools = {name: SlotPool(size) for name, size in sizes.items()}
         self._token_pools = {name: pool for name, pool in self._pools.items() if name != STATE_POOL}
         self._leases = Leases(len(self._token_pools))
         self._new_orders: list[Order] = []
-        self._open_orders: dict[int, Lease] = {}
+        self._open_orders: dict[int, Lease] = {}  # those that a lease waits for
         self._order_count = 0
         self._leaving: set[Lease] = set()  # released, but kept until their orders are done
 
@@ -88,8 +97,19 @@ class BasePrefixCache(ABC):
     def publish(self, req: CacheRequest, key: RadixKey) -> None:
         """Offer other requests `key`, the tokens computed so far into `req`'s first slots.
 
-        Where the cache holds them already, the lease switches to those slots and frees its own.
+        Where the cache holds them already, the lease switches to those slots and frees its own. It
+        gives up the window slots that its next token cannot see.
         """
+
+    def mark(
+        self, req: CacheRequest, key: RadixKey, span: range, returns: Collection[int], branches: Iterable[int]
+    ) -> list[tuple[int, int]]:
+        """Choose where others may resume, before the positions `span` of `key` are computed.
+
+        Requests are expected back at the lengths `returns`, and waiting ones part from this one at
+        `branches`. Gives the states to save on the way: after how many tokens, and where.
+        """
+        return []
 
     @abstractmethod
     def evict(self, count: int) -> int:
@@ -113,24 +133,27 @@ class BasePrefixCache(ABC):
 
     def room(self) -> int:
         """Tokens that can be allocated, with eviction. 0 while there is no state for a new request."""
-        states = self._pools.get(STATE_POOL)
-        return 0 if states and not states.available else self._available() + self._evictable()
+        if STATE_POOL in self._pools and not self._room(STATE_POOL):
+            return 0
+        return min(map(self._room, self._token_pools))
+
+    def has_room(self, req: CacheRequest, tokens: int, at_once: int) -> bool:
+        """Whether `req` can start, and `tokens` more be allocated, `at_once` of them unpublished."""
+        lease, needs = self._lease_of(req), dict.fromkeys(self._token_pools, tokens)
+        if self._window:
+            needs[WINDOW_POOL] = min(tokens, at_once + self._window - (lease.length - lease._oldest))
+        return self._finds_state(lease) and all(self._room(pool) >= need for pool, need in needs.items())
 
     def allocate(self, req: CacheRequest, length: int) -> bool:
         """Grow the lease to `length` tokens, evicting as needed. False, with no change, if it cannot."""
         lease = self._lease_of(req)
         if length <= lease.length:
             return True
-        states = None if len(lease._state) else self._pools.get(STATE_POOL)
-        missing = length - lease.length - self._available()
-        if missing > self._evictable() or (states and not states.available):
+        if not (self._finds_state(lease) and self._make_room(length - lease.length)):
             return False
-        if missing > 0:
-            self.evict(missing)
+        if STATE_POOL in self._pools and not len(lease._state):
+            self._give_state(lease)
         self._take(self._leases.extend(lease, length))
-        if states:
-            lease._state = np.empty(1, np.int32)
-            states.take(lease._state)
         return True
 
     def allocate_next(self, leases: Sequence[Lease]) -> bool:
@@ -138,11 +161,8 @@ class BasePrefixCache(ABC):
 
         Each must have been through `allocate`.
         """
-        missing = len(leases) - self._available()
-        if missing > self._evictable():
+        if not self._make_room(len(leases)):
             return False
-        if missing > 0:
-            self.evict(missing)
         slots = np.empty((len(self._token_pools), len(leases)), np.int32)
         self._take(slots)
         self._leases.append(leases, slots)
@@ -174,7 +194,8 @@ class BasePrefixCache(ABC):
         return orders
 
     def finish_order(self, order_id: int) -> None:
-        lease = self._open_orders.pop(order_id)
+        if not (lease := self._open_orders.pop(order_id, None)):
+            return
         lease._orders -= 1
         if lease.ready and lease in self._leaving:
             self._leaving.remove(lease)
@@ -182,25 +203,56 @@ class BasePrefixCache(ABC):
 
     def check_integrity(self) -> None:
         """Assert that every slot is free, cached or held by a request, exactly once."""
-        tables = [*self._cached_slots(), *(lease._own() for lease in self._leases)]
-        for row, pool in enumerate(self._token_pools.values()):
-            pool.check(table[row] for table in tables)
-        if states := self._pools.get(STATE_POOL):
-            states.check(lease._state for lease in self._leases)
+        for name, pool in self._pools.items():
+            pool.check([*self._cached(name), *(lease._own(name) for lease in self._leases)])
 
-    def _cached_slots(self) -> list[Slots]:
+    def _cached(self, pool: str) -> list[Slots]:
         return []
 
-    def _available(self) -> int:
-        return min(pool.available for pool in self._token_pools.values())
+    def _evictable_in(self, pool: str) -> int:
+        return 0 if pool == STATE_POOL else self._evictable()
+
+    def _evict_from(self, pool: str, count: int) -> None:
+        self.evict(count)
+
+    def _room(self, pool: str) -> int:
+        return self._pools[pool].available + self._evictable_in(pool)
+
+    def _describe(self, pool: str) -> str:
+        available, capacity = self._pools[pool].available, self._pools[pool].capacity
+        return (
+            f"{pool} pool: {available:,} available + {self._evictable_in(pool):,} evictable of {capacity:,}"
+        )
+
+    def _make_room(self, count: int) -> bool:
+        """Have `count` slots available for tokens. False, with no change, if there cannot be."""
+        if count > min(map(self._room, self._token_pools)):
+            return False
+        for name, pool in self._token_pools.items():
+            if count > pool.available:
+                self._evict_from(name, count - pool.available)
+        return True
+
+    def _finds_state(self, lease: Lease) -> bool:
+        return STATE_POOL not in self._pools or bool(len(lease._state) or self._room(STATE_POOL))
+
+    def _give_state(self, lease: Lease) -> None:
+        lease._state = np.array([self._pools[STATE_POOL].take_one()], np.int32)
+
+    def _oldest(self, position: int) -> int:
+        """The first position that window layers see from this one."""
+        return position - position % self._window if self._chunked else max(position + 1 - self._window, 0)
+
+    def _slide(self, lease: Lease, length: int) -> Slots:
+        """Take from a lease the window slots that no token from `length` on can see."""
+        behind = lease.slots(WINDOW_POOL)[lease._oldest : self._oldest(length)]
+        slots, behind[:] = behind.copy(), -1
+        lease._oldest += len(slots)
+        return slots
 
     def _take(self, table: Slots) -> None:
         for row, pool in enumerate(self._token_pools.values()):
             pool.take(table[row])
-
-    def _free(self, table: Slots) -> None:
-        for row, pool in enumerate(self._token_pools.values()):
-            pool.free(table[row])
 
     def _lease_of(self, req: CacheRequest) -> Lease:
         if req.lease is None or req.lease not in self._leases:
@@ -215,14 +267,14 @@ class BasePrefixCache(ABC):
         return req.lease
 
     def _close(self, lease: Lease) -> None:
+        for name, pool in self._pools.items():
+            pool.free(lease._own(name))
         self._leases.remove(lease)
-        self._free(lease._own())
-        if len(lease._state):
-            self._pools[STATE_POOL].free(lease._state)
 
-    def _order_copy(self, lease: Lease, pool: str, source: Slots, target: Slots) -> None:
-        """Have slots copied. The lease waits, and keeps all it holds and locks, until that is done."""
+    def _order_copy(self, lease: Lease | None, pool: str, source: Slots, target: Slots) -> None:
+        """Have slots copied. A lease waits, and keeps all it holds and locks, until that is done."""
         self._order_count += 1
         self._new_orders.append(Order(self._order_count, "copy", pool, source.copy(), target.copy()))
-        self._open_orders[self._order_count] = lease
-        lease._orders += 1
+        if lease:
+            self._open_orders[self._order_count] = lease
+            lease._orders += 1

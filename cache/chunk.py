@@ -3,6 +3,7 @@
 import numpy as np
 
 from radixserve.cache.base import BasePrefixCache, CacheRequest, MatchPrefixParams, MatchResult, RadixKey
+from radixserve.cache.lease import WINDOW_POOL
 
 
 class ChunkCache(BasePrefixCache):
@@ -17,7 +18,8 @@ class ChunkCache(BasePrefixCache):
         return 0
 
     def publish(self, req: CacheRequest, key: RadixKey) -> None:
-        pass
+        if self._window:
+            self._pools[WINDOW_POOL].free(self._slide(self._lease_of(req), len(key.token_ids)))
 
     def evict(self, count: int) -> int:
         return 0
@@ -29,10 +31,7 @@ class ChunkCache(BasePrefixCache):
         return False
 
     def available_and_evictable_str(self) -> str:
-        return "; ".join(
-            f"{name} pool: {pool.available:,} available + 0 evictable of {pool.capacity:,}"
-            for name, pool in self._pools.items()
-        )
+        return "; ".join(map(self._describe, self._pools))
 
     def _evictable(self) -> int:
         return 0

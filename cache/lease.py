@@ -9,6 +9,8 @@ from radixserve.cache.tree import Node
 
 # This pool has one state for each request. All others have one slot for each token.
 STATE_POOL = "recurrent"
+# In this one, a request holds slots only for the tokens that it can still see.
+WINDOW_POOL = "window"
 
 
 class Lease:
@@ -23,6 +25,9 @@ class Lease:
         self._state = np.empty(0, np.int32)
         self._node: Node | None = None  # the locked prefix; slots after it are the lease's own
         self._orders = 0
+        self._oldest = 0  # the first position with a slot in the window pool
+        self._marks: dict[int, int] = {}  # resume points yet to be published, and the state saved at each
+        self._last_mark = 0
 
     @property
     def ready(self) -> bool:
@@ -30,11 +35,18 @@ class Lease:
         return not self._orders
 
     def slots(self, pool: str = "full") -> Slots:
-        """Each token's slot, or the request's state. Valid until the cache's next change."""
+        """Each token's slot, -1 before the window, or the request's state. Valid until the next change."""
         return self._state if pool == STATE_POOL else self._table[self._pools.index(pool), : self.length]
 
-    def _own(self) -> Slots:
-        return self._table[:, self._node.end if self._node else 0 : self.length]
+    @property
+    def _published(self) -> int:
+        return self._node.end if self._node else 0
+
+    def _own(self, pool: str) -> Slots:
+        """What it holds of a pool, and the cache does not."""
+        if pool == STATE_POOL:
+            return np.array([*self._state, *self._marks.values()], np.int32) if self._marks else self._state
+        return self.slots(pool)[max(self._published, self._oldest if pool == WINDOW_POOL else 0) :]
 
 
 class Leases:

@@ -35,6 +35,13 @@ class SlotPool:
         self._freed[self._freed_count : self._freed_count + len(slots)] = slots
         self._freed_count += len(slots)
 
+    def take_one(self) -> int:
+        self.take(slots := np.empty(1, np.int32))
+        return int(slots[0])
+
+    def free_one(self, slot: int) -> None:
+        self.free(np.array([slot], np.int32))
+
     def check(self, in_use: Iterable[Slots]) -> None:
         """Assert that every slot is either free or in `in_use`, exactly once."""
         slots = np.concatenate([self._freed[: self._freed_count], *in_use])

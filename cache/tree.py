@@ -30,7 +30,7 @@ class Node:
         self.edge = edge  # its key among its parent's children
         self.children: dict[Hashable, Node] = {}
         self.tokens = tokens
-        self.slots = slots  # [pools, tokens]
+        self.slots = slots  # in the full pool
         self.end: int = (parent.end if parent else 0) + self.size  # the length of its prefix
         self.locks = 0  # its holders, plus its locked children
         self.last_used = 0
@@ -57,8 +57,8 @@ class Node:
 class Tree:
     """Prefixes, the locks on them, and the order in which unlocked leaves were last used."""
 
-    def __init__(self, pools: int) -> None:
-        self.root = Node(None, None, b"", np.empty((pools, 0), np.int32))
+    def __init__(self) -> None:
+        self.root = Node(None, None, b"", np.empty(0, np.int32))
         self.size = 0  # tokens
         self.locked = 0  # tokens
         self._nodes = 0
@@ -85,11 +85,11 @@ class Tree:
         assert node.parent
         count = end - node.parent.end
         head, tail = node.tokens[: count * TOKEN_BYTES], node.tokens[count * TOKEN_BYTES :]
-        upper = Node(node.parent, node.edge, head, node.slots[:, :count].copy())
+        upper = Node(node.parent, node.edge, head, node.slots[:count].copy())
         upper.locks, upper.last_used = min(node.locks, 1), node.last_used
         node.parent.children[node.edge] = upper
         node.parent, node.edge = upper, tail[:TOKEN_BYTES]
-        node.tokens, node.slots = tail, node.slots[:, count:].copy()
+        node.tokens, node.slots = tail, node.slots[count:].copy()
         upper.children[node.edge] = node
         self._nodes += 1
         return upper
@@ -109,7 +109,7 @@ class Tree:
         while node.parent and node.end > start:
             parts.append(node.slots)
             node = node.parent
-        return np.concatenate([self.root.slots, *reversed(parts)], axis=1)
+        return np.concatenate([self.root.slots, *reversed(parts)])
 
     def lock(self, node: Node) -> None:
         """Keep a prefix from eviction. This stops at the first ancestor that is locked already."""
@@ -143,10 +143,10 @@ class Tree:
     def trim(self, leaf: Node, count: int) -> Slots:
         """Remove up to `count` tokens from the end of an unlocked leaf, and return their slots."""
         kept = max(leaf.size - count, 0)
-        removed = leaf.slots[:, kept:]
-        self.size -= removed.shape[1]
-        leaf.end -= removed.shape[1]
-        leaf.tokens, leaf.slots = leaf.tokens[: kept * TOKEN_BYTES], leaf.slots[:, :kept].copy()
+        removed = leaf.slots[kept:]
+        self.size -= len(removed)
+        leaf.end -= len(removed)
+        leaf.tokens, leaf.slots = leaf.tokens[: kept * TOKEN_BYTES], leaf.slots[:kept].copy()
         if not kept and (parent := leaf.parent):
             del parent.children[leaf.edge]
             leaf.parent = None
@@ -176,7 +176,7 @@ class Tree:
             locks[node] += 1
         for node in reversed(nodes):
             assert node.parent and node.parent.children[node.edge] is node, "a broken link"
-            assert node.end - node.parent.end == node.size == node.slots.shape[1] > 0, "a wrong size"
+            assert node.end - node.parent.end == node.size == len(node.slots) > 0, "a wrong size"
             assert node.locks == locks[node], "a wrong lock count"
             assert not self._evictable(node) or (node.last_used, node) in queued, "a leaf is never evicted"
             locks[node.parent] += node.locks > 0

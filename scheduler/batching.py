@@ -7,9 +7,10 @@ from operator import attrgetter
 import numpy as np
 
 from radixserve.cache import BasePrefixCache, Order
+from radixserve.cache.lease import STATE_POOL
 from radixserve.cache.tree import common_tokens
 from radixserve.engine.step import Choices, Step
-from radixserve.ops.batch import Batch, Ints, SlotTable
+from radixserve.ops.batch import Batch, Ints, SlotTable, StateTable
 from radixserve.scheduler.planner import Work
 from radixserve.scheduler.request import Request
 
@@ -18,11 +19,21 @@ def _ints(values: list[int]) -> Ints:
     return np.fromiter(values, np.int32, len(values))
 
 
+def _states(works: list[Work], tokens: int) -> StateTable:
+    saves, first = np.full(tokens, -1, np.int32), 0
+    for work in works:
+        for length, state in work.saves:
+            saves[first + length - 1 - work.start] = state
+        first += work.end - work.start
+    return StateTable(_ints([work.lease.slots(STATE_POOL)[0] for work in works]), saves)
+
+
 class Batcher:
     """Few requests join or leave from one step to the next, so it keeps the order of those that stay."""
 
     def __init__(self, cache: BasePrefixCache, pools: Sequence[str]) -> None:
-        self._cache, self._pools = cache, pools
+        self._cache, self._pools = cache, [pool for pool in pools if pool != STATE_POOL]
+        self._recurrent = STATE_POOL in pools
         self._order: list[Request] = []
         self._shared = [0]  # the slots that each has in common with the one before, and a last 0
 
@@ -58,7 +69,8 @@ class Batcher:
         )
         starts, shared = _ints([work.lease.start for work in works]), _ints(self._shared[:-1])
         tables = {pool: SlotTable(self._cache.slot_table(pool), starts, shared) for pool in self._pools}
-        batch = Batch(_ints(token_ids), positions, sequences, _ints(outputs), tables)
+        states = _states(works, len(token_ids)) if self._recurrent else None
+        batch = Batch(_ints(token_ids), positions, sequences, _ints(outputs), tables, states)
         return Step(batch, Choices.unpack(b"".join(choices)), orders)
 
     def _arrange(self, works: list[Work]) -> list[Work]:

@@ -27,6 +27,7 @@ class Generate(Struct, tag=True):
     score_prompt: bool = False
     namespace: str | None = None
     stream: bool = True  # if not, the front end is woken only at the end
+    boundaries: list[int] = []  # lengths at which later prompts are likely to part from this one
 
 
 class Abort(Struct, tag=True):
@@ -61,6 +62,7 @@ class Ready(Struct, tag=True):
     native_context: int  # the model's own
     pool_slots: int
     eos_ids: list[int]
+    wants_boundaries: bool = False
 
 
 class Failed(Struct, tag=True):

@@ -1,18 +1,17 @@
 """Decides which tokens a step computes. It needs requests and a cache, and no model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from msgspec import Struct
 
-from radixserve.cache import BasePrefixCache, Lease, MatchPrefixParams
-from radixserve.scheduler.queue import Queue
+from radixserve.cache import BasePrefixCache, Lease, MatchPrefixParams, RadixKey
+from radixserve.scheduler.queue import MIN_SHARED, Queue
 from radixserve.scheduler.request import Request
 
-# Sharing fewer tokens than this saves less than the step spent waiting for them.
-MIN_SHARED = 8
 # Slots left for each running request to grow into, so that admitting one does not preempt another.
 HEADROOM = 16
+STEPS_IN_FLIGHT = 2
 NOTHING = range(0)
 
 
@@ -23,7 +22,7 @@ class Budget:
 
 
 class Work(Struct, gc=False):
-    """Tokens [start, end) of a request. It is void if the request no longer holds that lease."""
+    """Tokens [start, end) of a request, which may have been preempted or ended by the time they are done."""
 
     request: Request
     lease: Lease
@@ -32,6 +31,7 @@ class Work(Struct, gc=False):
     scoring: range  # positions whose logits score the prompt
     samples: bool
     decodes: bool  # whether it is just the request's latest sample
+    saves: Sequence[tuple[int, int]] = ()  # states to save: after how many tokens, and where
     row: int = 0  # the output row of its sample, which follows those of `scoring`
 
 
@@ -46,17 +46,16 @@ def plan_batch(queue: Queue, running: list[Request], cache: BasePrefixCache, bud
         count = 1 if decoding else min(request.behind, left)
         if not (count and request.lease and request.lease.ready):
             return 0
-        if not _allocate(request, request.scheduled + count, queue, running, cache):
-            return 0
-        works.append(_schedule(request, count, decoding))
+        while not cache.allocate(request, request.scheduled + count):
+            if _preempt(works, queue, running, cache) is request:
+                return 0
+        works.append(_schedule(request, count, decoding, queue, cache))
         return 0 if decoding else count
 
     for request in others:
         left -= catch_up(request)
-    if len(running) < before:
-        return [work for work in works if work.request.lease]
-    if left and queue and before < budget.running:
-        for request in _admissions(queue, running, cache):
+    if left and queue and len(running) == before < budget.running:
+        for request in _admissions(queue, running, cache, budget):
             left -= catch_up(request)
             if not left or len(running) == budget.running:
                 break
@@ -69,7 +68,11 @@ def publish(request: Request, cache: BasePrefixCache) -> None:
 
 
 def retire(request: Request, running: list[Request], cache: BasePrefixCache) -> None:
-    """Take a request out of the batch. Its work goes into the cache, not away."""
+    """Take a request out of the batch. Its work goes into the cache, not away.
+
+    So does that of a step in flight, since any step that reads it comes later.
+    """
+    request.confirmed = request.scheduled
     publish(request, cache)
     cache.release(request)
     running.remove(request)
@@ -99,7 +102,9 @@ def _decode_together(running: list[Request], cache: BasePrefixCache) -> tuple[li
     return works, others
 
 
-def _admissions(queue: Queue, running: list[Request], cache: BasePrefixCache) -> Iterator[Request]:
+def _admissions(
+    queue: Queue, running: list[Request], cache: BasePrefixCache, budget: Budget
+) -> Iterator[Request]:
     """Waiting requests, best first, each moved to `running` only when it is asked for."""
     prefilling = [request for request in running if request.confirmed + 1 < len(request.tokens)]
     promised = sum(request.behind for request in prefilling)
@@ -107,7 +112,10 @@ def _admissions(queue: Queue, running: list[Request], cache: BasePrefixCache) ->
         if _follows(request, prefilling, cache):
             continue
         # A request that does not fit is not passed over, or a long one could wait for ever.
-        if not _admit(request, promised + HEADROOM * len(running), cache):
+        headroom = HEADROOM * len(running)
+        if not _admit(
+            request, promised + headroom, STEPS_IN_FLIGHT * budget.prefill_tokens + headroom, cache
+        ):
             return
         queue.remove(request)
         running.append(request)
@@ -122,16 +130,19 @@ def _follows(request: Request, prefilling: list[Request], cache: BasePrefixCache
         return False
     reusable = request.reusable()
     cached = request.likely_cached = cache.probe(reusable)
-    if (end := cached + MIN_SHARED) > len(reusable.token_ids):
-        return False
-    wanted = request.tokens[cached:end]
-    alike = (other for other in prefilling if other.tokens[cached:end] == wanted)
-    return any(cache.would_share(request.key(end), other.key(end)) for other in alike)
+    for other in prefilling:
+        # What it has published and this one could not resume at, waiting will not bring.
+        end = max(cached + MIN_SHARED, other.confirmed + 1)
+        last = slice(end - MIN_SHARED, end)
+        alike = end <= len(reusable.token_ids) and other.tokens[last] == request.tokens[last]
+        if alike and cache.would_share(request.key(end), other.key(end)):
+            return True
+    return False
 
 
-def _admit(request: Request, promised: int, cache: BasePrefixCache) -> bool:
+def _admit(request: Request, promised: int, at_once: int, cache: BasePrefixCache) -> bool:
     match = cache.match_prefix(MatchPrefixParams(request.reusable(), request, cow_mamba=True))
-    if len(request.tokens) - match.length + promised > cache.room():
+    if not cache.has_room(request, len(request.tokens) - match.length + promised, at_once):
         cache.release(request)
         return False
     request.resume_at(match.length)
@@ -141,24 +152,27 @@ def _admit(request: Request, promised: int, cache: BasePrefixCache) -> bool:
     return True
 
 
-def _allocate(
-    request: Request, length: int, queue: Queue, running: list[Request], cache: BasePrefixCache
-) -> bool:
-    """Find slots, preempting the newest requests for them. False if that comes to this request itself."""
-    while not cache.allocate(request, length):
-        victim = running[-1]
-        retire(victim, running, cache)
-        queue.put_back(victim)
-        if victim is request:
-            return False
-    return True
+def _preempt(works: list[Work], queue: Queue, running: list[Request], cache: BasePrefixCache) -> Request:
+    """Send the newest request back to the queue, and take it out of this step."""
+    victim = running[-1]
+    for work in [work for work in works if work.request is victim]:
+        works.remove(work)
+        victim.scheduled = work.start
+    retire(victim, running, cache)
+    queue.put_back(victim)
+    return victim
 
 
-def _schedule(request: Request, count: int, decodes: bool) -> Work:
+def _schedule(request: Request, count: int, decodes: bool, queue: Queue, cache: BasePrefixCache) -> Work:
     assert request.lease
     start, end = request.scheduled, request.scheduled + count
     scoring = range(max(start, request.unscored.start), min(end, request.unscored.stop))
     work = Work(request, request.lease, start, end, scoring, end == request.expected, decodes)
+    if not decodes:
+        # The last token is always computed again, so a prompt that is sent again resumes just before it.
+        returns = [*request.spec.boundaries, request.prompt_length - 1]
+        key = RadixKey(request.tokens, request.spec.namespace)
+        work.saves = cache.mark(request, key, range(start, end), returns, queue.branches(request))
     request.scheduled = end
     request.expected += work.samples
     return work

@@ -1,9 +1,11 @@
 """The requests that wait, and the order in which they are admitted."""
 
 from bisect import bisect_left
+from collections.abc import Iterator
 from itertools import filterfalse, islice
 
 from radixserve.cache import BasePrefixCache
+from radixserve.cache.tree import common_tokens
 from radixserve.scheduler.request import Request
 
 # A step of waiting is worth this many cached tokens, so newcomers pass a request only for a while.
@@ -12,6 +14,8 @@ AGEING = 16
 LOOKAHEAD = 256
 # Each ranking asks the cache about newcomers, and again about this many others, in turn.
 REFRESHED = 8
+# Sharing fewer tokens than this saves less than the step spent waiting for them.
+MIN_SHARED = 8
 
 
 class Queue:
@@ -34,6 +38,17 @@ class Queue:
     def remove(self, request: Request) -> None:
         self._waiting.remove(request)
         self._turns.pop(request, None)
+
+    def branches(self, request: Request) -> Iterator[int]:
+        """Where waiting requests part from a running one, past the tokens that it has scheduled."""
+        end = max(request.scheduled + 1, request.resumed + MIN_SHARED)
+        sample, tokens = request.tokens[end - MIN_SHARED : end], request.tokens.tobytes()
+        for other in self._waiting[:LOOKAHEAD]:
+            if (
+                other.tokens[end - MIN_SHARED : end] == sample
+                and other.spec.namespace == request.spec.namespace
+            ):
+                yield common_tokens(bytes(other.reusable()), tokens)
 
     def ranked(self, cache: BasePrefixCache) -> list[Request]:
         """Requests, best first."""

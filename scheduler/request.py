@@ -16,6 +16,7 @@ class Request:
         self.lease: Lease | None = None
         self.scheduled = 0  # tokens given to the engine
         self.confirmed = 0  # tokens that the engine has reported as computed
+        self.resumed = 0  # tokens that it took from the cache when it was last admitted
         self.expected = len(self.tokens)  # its tokens, with those that the engine is still sampling
         self.sampled_row = 0  # the output row of its latest sample
         self.neighbourhood = b""  # sorts it beside the requests that share its slots
@@ -52,8 +53,7 @@ class Request:
         return self._reusable
 
     def resume_at(self, length: int) -> None:
-        """Forget any step in flight. A sample lost with it is drawn again, and comes out the same."""
-        self.scheduled = self.confirmed = length
+        self.scheduled = self.confirmed = self.resumed = length
         self.expected = len(self.tokens)
 
     def score_prompt(self, scores: Sequence[TokenScore]) -> None:

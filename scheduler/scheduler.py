@@ -80,14 +80,16 @@ class Scheduler:
         """Confirm a step: publish its prefixes, hand out its tokens, and retire what has finished."""
         for order in result.finished_orders:
             self.cache.finish_order(order)
-        outputs, tokens, scores = [], result.tokens, result.scores
+        outputs, tokens, scores, interval = [], result.tokens, result.scores, self.cache.publish_interval
         for work in works:
             request, row = work.request, work.row
-            if request.lease is not work.lease:
+            if request.lease is work.lease:
+                request.confirmed = work.end
+                if not (work.decodes and work.end % interval):
+                    publish(request, self.cache)
+            elif self._requests.get(request.spec.id) is not request:  # ended, and not just preempted
                 continue
-            request.confirmed = work.end
-            if not work.decodes:
-                publish(request, self.cache)
+            if work.scoring:
                 request.score_prompt([scores[i] for i in range(row - len(work.scoring), row)])
             if work.samples and (output := request.append(tokens[row], scores.get(row))):
                 outputs.append(output)

@@ -32,6 +32,7 @@ class Intake:
     def __init__(self, tokenizer: Tokenizer, model: Ready, max_request_tokens: float = math.inf) -> None:
         self._max_request_tokens = max_request_tokens
         self._tokenizer, self._vocab = tokenizer, model.vocab
+        self._wants_boundaries = model.wants_boundaries
         self._eos_ids = [*model.eos_ids, *([] if tokenizer.eos_id is None else [tokenizer.eos_id])]
         self.context = min(model.context, model.pool_slots)
         holder, remedy = "context", ""
@@ -59,7 +60,13 @@ class Intake:
     def chats(
         self, conversations: Sequence[Sequence[Message]], params: SamplingParams, stream: bool
     ) -> list[Generation]:
-        return self._prepare([self._tokenizer.render(c) for c in conversations], params, stream, "messages")
+        texts = [self._tokenizer.render(conversation) for conversation in conversations]
+        generations = self._prepare(texts, params, stream, "messages")
+        if self._wants_boundaries:
+            # A prompt's first choice computes it for the others.
+            for messages, text, first in zip(conversations, texts, generations[:: params.n], strict=True):
+                first.request.boundaries = self._tokenizer.boundaries(messages, text, first.request.prompt)
+        return generations
 
     def _prepare(
         self, prompts: Sequence[Any], params: SamplingParams, stream: bool, field: str

@@ -1,116 +1,31 @@
-"""The scheduler and real caches, over an engine that checks every slot it is asked to read."""
+"""What the scheduler promises with every kind of cache."""
 
 import logging
 import random
-import zlib
 
 import pytest
 
 from radixserve.cache import ChunkCache, RadixCache
-from radixserve.engine.step import SAMPLE, StepResult, TokenScore
 from radixserve.scheduler import queue, stats
 from radixserve.scheduler.messages import Abort, Flush, Flushed, Generate
-from radixserve.scheduler.options import Options
-from radixserve.scheduler.scheduler import Scheduler
-
-
-def next_token(tokens):
-    return zlib.crc32(bytes(tokens)) % 4
-
-
-def answer(request):
-    tokens = list(request.prompt)
-    for _ in range(request.max_tokens):
-        tokens.append(next_token(tokens))
-        if tokens[-1] in request.stop_ids:
-            break
-    return tokens[len(request.prompt) :]
-
-
-class CheckingEngine:
-    """A slot holds the whole prefix that it was computed from."""
-
-    def __init__(self, asynchronous, prefill_tokens):
-        self.asynchronous, self.prefill_tokens = asynchronous, prefill_tokens
-        self.slots, self.last, self.steps = {}, [], []
-
-    @property
-    def computed(self):
-        return sum(len(batch.token_ids) for batch in self.steps)
-
-    def submit(self, step):
-        for order in step.orders:
-            self.slots |= {to: self.slots[at] for at, to in zip(order.source, order.target, strict=True)}
-        batch, prefixes = step.batch, []
-        self.steps.append(batch)
-        table = batch.tables["full"]
-        lengths = dict(zip(batch.sequences, batch.positions + 1, strict=True)).values()
-        rows = [table.slots[start : start + n] for start, n in zip(table.starts, lengths, strict=True)]
-        for token, position, sequence in zip(batch.token_ids, batch.positions, batch.sequences, strict=True):
-            before = self.slots[rows[sequence][position - 1]] if position else b""
-            prefixes.append(before + bytes([token if token >= 0 else self.last[-1 - token]]))
-            self.slots[rows[sequence][position]] = prefixes[-1]
-        for s, row in enumerate(rows):
-            whole = self.slots[row[-1]]
-            assert [self.slots[slot] for slot in row] == [whole[: n + 1] for n in range(len(row))]
-            assert table.shared[s] == (len(set(row) & set(rows[s - 1])) if s else 0)
-            # Sorting is right if no earlier sequence shares more than the neighbour does.
-            assert all(len(set(row) & set(other)) <= table.shared[s] for other in rows[:s])
-        outputs = list(zip(batch.outputs, step.choices.targets.tolist(), strict=True))
-        self.last = [next_token(prefixes[row]) if target == SAMPLE else target for row, target in outputs]
-        scores = {i: TokenScore(-len(prefixes[row]), []) for i, (row, _) in enumerate(outputs)}
-        return StepResult(self.last, scores, [order.id for order in step.orders])
-
-    def collect(self, pending):
-        return pending
-
-
-class Rig:
-    def __init__(self, capacity=10_000, kind=RadixCache, overlap=False, **options):
-        options = Options(**options)
-        self.engine = CheckingEngine(overlap, options.prefill_tokens or 256)
-        self.cache, self.capacity, self.outputs = kind(capacity), capacity, []
-        self.scheduler = Scheduler(self.engine, self.cache, ["full"], options)
-
-    def send(self, *commands):
-        return [reply for command in commands for reply in self.scheduler.handle(command)]
-
-    def step(self):
-        self.outputs += self.scheduler.step()
-        self.cache.check_integrity()
-
-    def finish(self, *commands):
-        self.send(*commands)
-        for _ in range(5000):
-            if not self.scheduler.busy:
-                break
-            self.step()
-        assert not self.scheduler.busy
-        assert self.cache.room() == self.capacity
-
-    def of(self, request_id):
-        return [output for output in self.outputs if output.id == request_id]
-
-    def tokens(self, request_id):
-        return [token for output in self.of(request_id) for token in output.tokens]
-
-    def finished(self):
-        return [output.id for output in self.outputs if output.finish]
-
-
-def text(seed, length):
-    return random.Random(seed).choices(range(4, 250), k=length)
+from tests.scheduler.rigs import KINDS, Rig, answer, text
 
 
 @pytest.mark.parametrize("overlap", [False, True])
-@pytest.mark.parametrize("seed", range(30))
-def test_random_traffic_gets_right_answers_and_returns_every_slot(seed, overlap):
+@pytest.mark.parametrize(
+    ("model", "seed"), [(model, seed) for model in KINDS for seed in range(30 if model == "full" else 12)]
+)
+def test_random_traffic_gets_right_answers_and_returns_every_slot(seed, overlap, model):
     rng = random.Random(seed)
+    window, chunk = rng.choice([1, 5, 16]), rng.choice([1, 7, 64])
     rig = Rig(
         rng.choice([100, 160, 1000]),
-        rng.choice([RadixCache, RadixCache, ChunkCache]),
-        overlap,
-        chunked_prefill_size=rng.choice([1, 7, 64]),
+        overlap=overlap,
+        model=model,
+        window=window,
+        other=rng.choice([2, 3, 8, 100]) if model == "recurrent" else rng.choice([2, 4]) * (window + chunk),
+        disable_radix_cache=rng.random() < 1 / 3,
+        chunked_prefill_size=chunk,
         max_running_requests=rng.choice([2, 16]),
         schedule_policy=rng.choice(["lpm", "fcfs"]),
     )
@@ -120,6 +35,7 @@ def test_random_traffic_gets_right_answers_and_returns_every_slot(seed, overlap)
         request = Generate(i, prompt, rng.choice([0, 1, 9, 48]), stop_ids=rng.choice([[], [], [3]]))
         request.namespace, request.stream = rng.choice([None, None, "a"]), rng.random() < 0.5
         request.score_prompt, request.top_logprobs = rng.random() < 0.2, 0
+        request.boundaries = rng.sample(range(50), 2)
         requests.append(request)
         history.append(prompt + answer(request))
         rig.send(request)
@@ -137,8 +53,9 @@ def test_random_traffic_gets_right_answers_and_returns_every_slot(seed, overlap)
 
 
 @pytest.mark.parametrize("length", [1, 31, 32, 33, 63, 64, 65])
-def test_a_resent_prompt_computes_only_its_last_token(length):
-    rig = Rig(chunked_prefill_size=32)
+@pytest.mark.parametrize("model", KINDS)
+def test_a_resent_prompt_computes_only_its_last_token(length, model):
+    rig = Rig(model=model, chunked_prefill_size=32)
     rig.finish(Generate(0, text(0, length), 3))
     assert rig.engine.computed == length + 2
     rig.finish(Generate(1, text(0, length), 3))
@@ -148,8 +65,9 @@ def test_a_resent_prompt_computes_only_its_last_token(length):
 
 @pytest.mark.parametrize("policy", ["lpm", "fcfs"])
 @pytest.mark.parametrize("chunk", [100, 4096])
-def test_a_prefix_that_waiting_requests_share_is_computed_once(policy, chunk):
-    rig = Rig(schedule_policy=policy, chunked_prefill_size=chunk)
+@pytest.mark.parametrize("model", KINDS)
+def test_a_prefix_that_waiting_requests_share_is_computed_once(policy, chunk, model):
+    rig = Rig(model=model, schedule_policy=policy, chunked_prefill_size=chunk)
     rig.finish(*(Generate(i, text(0, 1000) + text(i % 2 + 1, 50) + [i] * 10, 1) for i in range(8)))
     assert rig.engine.computed == 1000 + 2 * 50 + 8 * 10
 
@@ -202,8 +120,9 @@ def test_a_preempted_request_keeps_what_is_not_evicted():
 
 
 @pytest.mark.parametrize(("steps", "kept"), [(0, 0), (2, 40), (7, 99)])
-def test_abort_returns_every_slot_and_keeps_the_work(steps, kept):
-    rig, request = Rig(chunked_prefill_size=20), Generate(1, text(0, 100), 10)
+@pytest.mark.parametrize("model", KINDS)
+def test_abort_returns_every_slot_and_keeps_the_work(steps, kept, model):
+    rig, request = Rig(model=model, chunked_prefill_size=20), Generate(1, text(0, 100), 10)
     rig.send(Generate(0, request.prompt, 10))
     for _ in range(steps):
         rig.step()
@@ -212,8 +131,9 @@ def test_abort_returns_every_slot_and_keeps_the_work(steps, kept):
     assert (rig.of(1)[0].cached_tokens, rig.tokens(1)) == (kept, answer(request))
 
 
-def test_flush_is_refused_while_busy():
-    rig = Rig()
+@pytest.mark.parametrize("model", KINDS)
+def test_flush_is_refused_while_busy(model):
+    rig = Rig(model=model)
     assert rig.send(Generate(0, text(0, 30), 5), Flush(7)) == [Flushed(7, False)]
     rig.finish()
     assert rig.send(Flush(8)) == [Flushed(8, True)]
@@ -221,8 +141,49 @@ def test_flush_is_refused_while_busy():
     assert rig.of(1)[0].cached_tokens == 0
 
 
+@pytest.mark.parametrize("model", KINDS)
+def test_a_salt_shares_nothing_with_another(model):
+    rig = Rig(model=model)
+    assert [rig.cached(text(0, 90), namespace=salt) for salt in ("red", "blue", None, "red")] == [0, 0, 0, 89]
+
+
+@pytest.mark.parametrize("model", KINDS)
+def test_a_cached_prompt_is_still_scored_whole(model):
+    rig = Rig(model=model)
+    rig.cached(text(0, 200))
+    rig.cached(text(0, 200), score_prompt=True, top_logprobs=0)
+    assert [-score.logprob for score in rig.outputs[-1].prompt_scores] == list(range(1, 200))
+
+
+@pytest.mark.parametrize("model", KINDS)
+def test_a_conversations_next_turn_reuses_the_last(model):
+    rig, history = Rig(model=model), []
+    for turn in range(4):
+        request = Generate(0, history + text(turn, 90), 150)
+        assert rig.cached(request.prompt, 150) == max(len(history) - 1, 0)
+        history = request.prompt + answer(request)
+
+
+@pytest.mark.parametrize("model", KINDS)
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_request_preempted_while_it_decodes_computes_nothing_twice(model, overlap):
+    rig, requests = Rig(model=model, overlap=overlap), [Generate(i, text(i, 40), 30) for i in range(2)]
+    rig.send(*requests)
+    for _ in range(9):
+        rig.step()
+    allocate = rig.cache.allocate
+    rig.cache.allocate_next = lambda _: False
+    rig.cache.allocate = lambda request, length: request.spec.id == 0 and allocate(request, length)
+    rig.step()
+    del rig.cache.allocate, rig.cache.allocate_next
+    assert len(rig.scheduler.queue) == 1
+    rig.finish()
+    assert [rig.tokens(i) for i in range(2)] == [answer(request) for request in requests]
+    assert rig.engine.computed == 2 * 69
+
+
 class CopyingCache(RadixCache):
-    """Has the last matched token copied, as a cache of states has its state copied."""
+    """Has the last matched token copied, and the request wait for that, as a slower tier would."""
 
     def match_prefix(self, params):
         found = super().match_prefix(type(params)(params.key))
@@ -272,18 +233,19 @@ def test_with_overlap_the_next_step_is_submitted_before_a_token_is_read(disabled
     assert len(rig.engine.steps) == submitted
 
 
-def test_a_stop_token_seen_a_step_late_costs_that_step_and_nothing_else():
-    rig, request = Rig(overlap=True), Generate(0, text(0, 30), 99, stop_ids=[3])
+@pytest.mark.parametrize("model", KINDS)
+def test_a_stop_token_seen_a_step_late_costs_that_step_and_nothing_else(model):
+    rig, request = Rig(model=model, overlap=True), Generate(0, text(0, 30), 99, stop_ids=[3])
     rig.send(request)
     while not rig.finished():
         rig.step()
     written = answer(request)
     assert rig.engine.computed == 30 + len(written) and rig.cache.room() == rig.capacity
-    # The next request takes the slot that the wasted step is still writing.
+    # The next request reuses what the late step is still writing.
     following = Generate(1, [*request.prompt, *written, 7], 5)
     rig.finish(following)
     assert (rig.tokens(0), rig.tokens(1)) == (written, answer(following))
-    assert rig.of(1)[0].cached_tokens == 30 + len(written) - 1
+    assert rig.of(1)[0].cached_tokens == 30 + len(written)
 
 
 def test_a_step_in_flight_for_a_finished_request_does_not_refuse_a_flush():

@@ -3,6 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
+from radixserve.cache import RadixKey
+from radixserve.cache.tree import common_tokens
 from radixserve.scheduler.messages import Generate, Output
 from radixserve.server.text.generation import Generation
 from radixserve.server.text.params import SamplingParams
@@ -73,3 +75,18 @@ def test_published_templates_get_parts_and_the_developer_role(shared, tiny, name
     plain = [{"role": role, "content": "Be brief."} for role in ("system", "user", "assistant", "user")]
     assert tokenizer.render(rich) == tokenizer.render(plain)
     assert tokenizer.render(rich).count("Be brief.") == 4
+
+
+@pytest.mark.parametrize("question", ["Why?", "Why do owls hunt at night? " * 40])
+def test_boundaries_are_where_other_chats_and_the_next_turn_part(shared, smollm, question):
+    system = {"role": "system", "content": "You know all about owls. " * 5}
+    chat = [system, {"role": "user", "content": question}]
+    other = [system, {"role": "user", "content": "Name one."}]
+    later = [*chat, {"role": "assistant", "content": "Mice."}, {"role": "user", "content": "Oh."}]
+    for template in (shared / "models/templates").iterdir():
+        tokenizer = Tokenizer(smollm, str(template))
+        ids, *others = (
+            tokenizer.encode(tokenizer.render(c), add_special_tokens=False) for c in (chat, other, later)
+        )
+        common = [common_tokens(bytes(RadixKey(ids)), bytes(RadixKey(each))) for each in others]
+        assert tokenizer.boundaries(chat, tokenizer.render(chat), ids) == common, template.name

@@ -1,0 +1,152 @@
+"""The scheduler and real caches, over an engine that checks every slot and state it is asked to read."""
+
+import random
+import re
+import zlib
+from collections import defaultdict
+
+from radixserve.engine.step import SAMPLE, StepResult, TokenScore
+from radixserve.scheduler.messages import Generate
+from radixserve.scheduler.options import Options
+from radixserve.scheduler.scheduler import Scheduler
+from radixserve.scheduler.startup import make_cache
+
+KINDS = ["full", "sliding", "chunked", "recurrent"]
+
+
+def next_token(tokens):
+    return zlib.crc32(bytes(tokens)) % 4
+
+
+def answer(request):
+    tokens = list(request.prompt)
+    for _ in range(request.max_tokens):
+        tokens.append(next_token(tokens))
+        if tokens[-1] in request.stop_ids:
+            break
+    return tokens[len(request.prompt) :]
+
+
+class CheckingEngine:
+    """A slot or a state holds the whole prefix that it was computed from."""
+
+    def __init__(self, asynchronous, prefill_tokens, window, chunked):
+        self.asynchronous, self.prefill_tokens = asynchronous, prefill_tokens
+        self.window, self.chunked = window, chunked
+        self.pools, self.last, self.steps = defaultdict(dict), [], []
+
+    @property
+    def computed(self):
+        return sum(len(batch.token_ids) for batch in self.steps)
+
+    def submit(self, step):
+        for order in step.orders:
+            pool = self.pools[order.pool]
+            pool |= {to: pool[at] for at, to in zip(order.source, order.target, strict=True)}
+        batch, prefixes = step.batch, []
+        self.steps.append(batch)
+        table, slots = batch.tables["full"], self.pools["full"]
+        lengths = dict(zip(batch.sequences, batch.positions + 1, strict=True)).values()
+        rows = [
+            table.slots[start : start + n].tolist() for start, n in zip(table.starts, lengths, strict=True)
+        ]
+        for token, position, sequence in zip(batch.token_ids, batch.positions, batch.sequences, strict=True):
+            before = slots[rows[sequence][position - 1]] if position else b""
+            prefixes.append(before + bytes([token if token >= 0 else self.last[-1 - token]]))
+            slots[rows[sequence][position]] = prefixes[-1]
+        for s, row in enumerate(rows):
+            whole = slots[row[-1]]
+            assert [slots[slot] for slot in row] == [whole[: n + 1] for n in range(len(row))]
+            assert table.shared[s] == (len(set(row) & set(rows[s - 1])) if s else 0)
+            # Sorting is right if no earlier sequence shares more than the neighbour does.
+            assert all(len(set(row) & set(other)) <= table.shared[s] for other in rows[:s])
+        if self.window:
+            self.check_windows(batch, prefixes, rows)
+        if batch.states:
+            self.check_states(batch, prefixes)
+        outputs = list(zip(batch.outputs, step.choices.targets.tolist(), strict=True))
+        self.last = [next_token(prefixes[row]) if target == SAMPLE else target for row, target in outputs]
+        scores = {i: TokenScore(-len(prefixes[row]), []) for i, (row, _) in enumerate(outputs)}
+        return StepResult(self.last, scores, [order.id for order in step.orders])
+
+    def check_windows(self, batch, prefixes, rows):
+        table, slots, seen = batch.tables["window"], self.pools["window"], {}
+        written = table.slots[table.starts[batch.sequences] + batch.positions].tolist()
+        assert min(written, default=0) >= 0
+        slots |= zip(written, prefixes, strict=True)
+        for s, row in enumerate(rows):
+            first, whole = batch.positions[batch.sequences == s][0], self.pools["full"][row[-1]]
+            oldest = first - first % self.window if self.chunked else max(first + 1 - self.window, 0)
+            for p, slot in enumerate(table.slots[table.starts[s] :][oldest : len(row)].tolist(), oldest):
+                assert slots[slot] == whole[: p + 1]
+                assert seen.setdefault(row[p], slot) == slot, "a shared token has one window slot"
+
+    def check_states(self, batch, prefixes):
+        states, own, saves = self.pools["recurrent"], batch.states.own, batch.states.saves
+        written = [*own, *saves[saves >= 0]]
+        assert len(set(written)) == len(written)
+        for prefix, state, saved in zip(prefixes, own[batch.sequences], saves, strict=True):
+            assert len(prefix) == 1 or states[state] == prefix[:-1]
+            states[state] = states[saved] = prefix
+
+    def collect(self, pending):
+        return pending
+
+
+class Rig:
+    """`model` is one of KINDS, and `other` the size of its second pool. `kind` replaces its cache."""
+
+    def __init__(
+        self, capacity=10_000, kind=None, overlap=False, model="full", window=64, other=None, **options
+    ):
+        options, window = Options(**options), window * (model in ("sliding", "chunked"))
+        self.engine = CheckingEngine(overlap, options.prefill_tokens or 256, window, model == "chunked")
+        self.sizes = {"full": capacity}
+        if model != "full":
+            self.sizes["window" if window else "recurrent"] = other or capacity
+        reuse = not options.disable_radix_cache
+        self.cache = kind(capacity) if kind else make_cache(self.sizes, window, model == "chunked", reuse)
+        self.capacity, self.outputs = capacity, []
+        self.scheduler = Scheduler(self.engine, self.cache, list(self.sizes), options)
+
+    def held(self):
+        """For each pool, by the cache's own report, what is neither available nor evictable."""
+        report = self.cache.available_and_evictable_str().replace(",", "")
+        figures = re.findall(r"(\w+) pool: (\d+) available \+ (\d+) evictable of (\d+)", report)
+        return {pool: int(size) - int(free) - int(cached) for pool, free, cached, size in figures}
+
+    def cached(self, prompt, max_tokens=1, **fields):
+        """Run one more request to its end, check its answer, and give the tokens that it reused."""
+        request = Generate(1000 + len(self.outputs), prompt, max_tokens, **fields)
+        self.finish(request)
+        assert self.tokens(request.id) == answer(request)
+        return self.of(request.id)[0].cached_tokens
+
+    def send(self, *commands):
+        return [reply for command in commands for reply in self.scheduler.handle(command)]
+
+    def step(self):
+        self.outputs += self.scheduler.step()
+        self.cache.check_integrity()
+
+    def finish(self, *commands):
+        self.send(*commands)
+        for _ in range(5000):
+            if not self.scheduler.busy:
+                break
+            self.step()
+        assert not self.scheduler.busy
+        assert self.held() == dict.fromkeys(self.sizes, 0)
+
+    def of(self, request_id):
+        return [output for output in self.outputs if output.id == request_id]
+
+    def tokens(self, request_id):
+        return [token for output in self.of(request_id) for token in output.tokens]
+
+    def finished(self):
+        return [output.id for output in self.outputs if output.finish]
+
+
+def text(seed, length):
+    return random.Random(seed).choices(range(4, 250), k=length)
