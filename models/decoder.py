@@ -1,61 +1,74 @@
-"""The dense decoder of Llama and Qwen."""
+"""The decoder that every family is an instance of."""
 
+from functools import partial
+
+import torch
 from torch import Tensor
 
-from radixserve.models.config import ModelConfig
-from radixserve.models.layers import Linear, PagedAttention, Parts, RMSNorm
-from radixserve.models.rope import rope_frequencies
+from radixserve.models.description import AttentionConfig, BlockConfig, MlpConfig, ModelConfig, RopeConfig
+from radixserve.models.layers.attention import Attention
+from radixserve.models.layers.delta_net import DeltaNet
+from radixserve.models.layers.linear import Linear, Source
+from radixserve.models.layers.mixture import Mixture
+from radixserve.models.layers.mlp import Mlp
+from radixserve.models.layers.norm import Residual, RMSNorm
+from radixserve.models.layers.parts import Parts
+from radixserve.models.rope import build_rope
 from radixserve.ops.batch import Batch
-from radixserve.ops.specs import Heads
 
 
 class Block:
-    def __init__(self, parts: Parts, c: ModelConfig, name: str) -> None:
-        self.ops, family = parts.ops, c.family
-        attn, queries, keys = f"{name}.self_attn", c.heads * c.head_dim, c.kv_heads * c.head_dim
-        self.attention_norm = RMSNorm(parts, f"{name}.input_layernorm", c.hidden, c.eps)
-        qkv = {f"{attn}.q_proj": queries, f"{attn}.k_proj": keys, f"{attn}.v_proj": keys}
-        self.qkv = Linear(parts, c.hidden, qkv, bias=family.qkv_bias, split=0)
-        self.attention = PagedAttention(
-            parts,
-            Heads(c.heads, c.kv_heads, c.head_dim),
-            RMSNorm(parts, f"{attn}.q_norm", c.head_dim, c.eps) if family.head_norms else None,
-            RMSNorm(parts, f"{attn}.k_norm", c.head_dim, c.eps) if family.head_norms else None,
-        )
-        self.output = Linear(parts, queries, {f"{attn}.o_proj": c.hidden}, bias=family.output_bias, split=1)
+    """A mixer, which looks at earlier tokens, and an MLP, which does not."""
 
-        mlp = f"{name}.mlp"
-        self.mlp_norm = RMSNorm(parts, f"{name}.post_attention_layernorm", c.hidden, c.eps)
-        gate_up = {f"{mlp}.gate_proj": c.intermediate, f"{mlp}.up_proj": c.intermediate}
-        self.gate_up = Linear(parts, c.hidden, gate_up, bias=family.mlp_bias, gated=True, split=0)
-        self.down = Linear(
-            parts, c.intermediate, {f"{mlp}.down_proj": c.hidden}, bias=family.mlp_bias, split=1
-        )
+    mixer: Attention | DeltaNet
+    mlp: Mlp | Mixture
+    rope: RopeConfig | None = None
 
-    def __call__(self, x: Tensor, rotary: Tensor, batch: Batch, *, last: bool) -> Tensor:
-        # Once the last layer has every token's keys and values, only the output rows matter.
-        mixed = self.attention(self.qkv(x, norm=self.attention_norm), rotary, batch, outputs_only=last)
-        x = self.output(mixed, residual=self.ops.take_outputs(x, batch) if last else x)
-        return self.down(self.gate_up(x, norm=self.mlp_norm), residual=x)
+    def __init__(self, parts: Parts, c: ModelConfig, b: BlockConfig, name: str) -> None:
+        def norm(module: str) -> RMSNorm:
+            return RMSNorm(parts, c, f"{name}.{module}_layernorm", c.hidden)
+
+        self.ops = parts.ops
+        if isinstance(b.mixer, AttentionConfig):
+            self.mixer = Attention(parts, c, b.mixer, f"{name}.self_attn", norm("input"))
+            self.rope = b.mixer.rope
+        else:
+            self.mixer = DeltaNet(parts, c, b.mixer, f"{name}.linear_attn", norm("input"))
+        self.add_mixer = Residual(parts, norm("post_attention") if c.post_norms else None)
+        mlp_norm = norm("pre_feedforward" if c.post_norms else "post_attention")
+        if isinstance(b.mlp, MlpConfig):
+            self.mlp = Mlp(parts, c, b.mlp, f"{name}.{b.mlp_name}", mlp_norm)
+        else:
+            self.mlp = Mixture(parts, c, b.mlp, f"{name}.{b.mlp_name}", mlp_norm)
+        self.add_mlp = Residual(parts, norm("post_feedforward") if c.post_norms else None)
+
+    def __call__(self, x: Tensor, rotary: Tensor | None, batch: Batch, *, last: bool) -> Tensor:
+        # Once the last mixer has stored what it needs of every token, only the output rows matter.
+        mixed = self.mixer(x, rotary, batch, outputs_only=last)
+        x = self.add_mixer(self.ops.take_outputs(x, batch) if last else x, partial(self.mixer.output, mixed))
+        return self.add_mlp(x, partial(self.mlp, x))
 
 
 class Decoder:
     """Building one reads and allocates no weights: load `parts.loadable` for that."""
 
     def __init__(self, parts: Parts, c: ModelConfig) -> None:
-        self.ops = parts.ops
-        self.frequencies = rope_frequencies(c.rope, c.head_dim).to(parts.ops.device)
-        self.embedding = Linear(parts, c.hidden, {"model.embed_tokens": c.vocab})
-        self.blocks = [Block(parts, c, f"model.layers.{i}") for i in range(c.layers)]
-        self.norm = RMSNorm(parts, "model.norm", c.hidden, c.eps)
-        self.activations = 3 * c.intermediate + 4 * c.hidden  # numbers alive at once, for each token
-        self.head = self.embedding if c.tied else Linear(parts, c.hidden, {"lm_head": c.vocab})
+        self.ops = ops = parts.ops
+        self.embedding = Linear(parts, c.hidden, [Source.whole("model.embed_tokens", c.vocab)])
+        # Gemma was trained with this factor rounded as its weights are.
+        self.embedding_scale = torch.tensor(c.embedding_scale, dtype=ops.dtype).item()
+        self.blocks = [Block(parts, c, b, f"model.layers.{i}") for i, b in enumerate(c.blocks)]
+        self.norm = RMSNorm(parts, c, "model.norm", c.hidden)
+        self.head = self.embedding if c.tied else Linear(parts, c.hidden, [Source.whole("lm_head", c.vocab)])
+        self.ropes = {block.rope: build_rope(block.rope, ops.device) for block in self.blocks if block.rope}
+        widest = max(max(block.mixer.activations, block.mlp.activations) for block in self.blocks)
+        self.activations = widest + 4 * c.hidden  # numbers alive at once, for each token
 
     def forward(self, batch: Batch) -> Tensor:  # [outputs, hidden]
-        x = self.ops.embed(self.embedding.packed, batch)
-        rotary = self.ops.rotary(self.frequencies, batch)
+        x = self.ops.embed(self.embedding.packed, batch, self.embedding_scale)
+        rotary = {key: self.ops.rotary(r.frequencies, batch, r.scale) for key, r in self.ropes.items()}
         for block in self.blocks:
-            x = block(x, rotary, batch, last=block is self.blocks[-1])
+            x = block(x, rotary[block.rope] if block.rope else None, batch, last=block is self.blocks[-1])
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:  # [rows, vocab]

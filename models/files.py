@@ -40,6 +40,11 @@ def read_json(file: Path) -> dict[str, Any]:
     return content
 
 
+def text_name(name: str) -> str:
+    """A tensor's or module's name as it would be in a model that has no vision tower."""
+    return name.replace("language_model.", "", 1)
+
+
 def _fetch(model: str, patterns: list[str]) -> Path:
     if (folder := Path(model).expanduser()).is_dir():
         return folder

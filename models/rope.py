@@ -1,27 +1,66 @@
 """RoPE's frequencies."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from radixserve.errors import LoadError
+from radixserve.errors import LoadError, load_errors
+from radixserve.models.description import RopeConfig
 
 
-def rope_frequencies(rope: dict[str, Any], head_dim: int) -> Tensor:
-    """Radians a position, for each pair of dimensions."""
-    frequencies: Tensor = 1 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2).float() / head_dim)
+class Rope(NamedTuple):
+    frequencies: Tensor  # radians a position, for each pair of dimensions
+    scale: float = 1  # of cosines and sines
+
+
+def build_rope(config: RopeConfig, device: torch.device) -> Rope:
+    with load_errors("The RoPE settings in config.json are invalid"):
+        rope = _scaled(config.settings, config.dims)
+    if not rope.frequencies.isfinite().all():
+        raise LoadError("rope_theta and RoPE's factor in config.json must be above 0.")
+    return Rope(rope.frequencies.to(device), rope.scale)
+
+
+def _scaled(rope: dict[str, Any], dims: int) -> Rope:
+    """The scalings slow long waves by their factor, keep short ones, and blend those between."""
+    frequencies: Tensor = 1 / rope["rope_theta"] ** (torch.arange(0, dims, 2).float() / dims)
     match rope.get("rope_type", "default"):
         case "default":
-            return frequencies
+            return Rope(frequencies)
         case "linear":
-            return frequencies / float(rope["factor"])
+            return Rope(frequencies / rope["factor"])
         case "llama3":
-            # Long waves are slowed by the factor, short ones stay, and those between are blended.
             turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
             low, high = rope["low_freq_factor"], rope["high_freq_factor"]
-            kept: Tensor = ((turns - low) / max(high - low, 1e-9)).clamp(0, 1)
-            return kept * frequencies + (1 - kept) * frequencies / float(rope["factor"])
+            kept, scale = ((turns - low) / max(high - low, 1e-9)).clamp(0, 1), 1.0
+        case "yarn":
+            kept, scale = 1 - _yarn_ramp(rope, dims), _yarn_scale(rope)
         case other:
-            raise LoadError(f"RoPE scaling of type {other} is not supported, only linear and llama3.")
+            raise LoadError(f"RoPE scaling of type {other} is not supported, only linear, llama3 and yarn.")
+    return Rope(kept * frequencies + (1 - kept) * frequencies / rope["factor"], scale)
+
+
+def _yarn_ramp(rope: dict[str, Any], dims: int) -> Tensor:
+    """From 0 at the pair that turns beta_fast times in the original context, to 1 at beta_slow's."""
+    circles = rope["original_max_position_embeddings"] / (2 * math.pi)
+    first, last = (
+        dims / 2 * math.log(circles / turns, rope["rope_theta"])
+        for turns in (rope.get("beta_fast") or 32, rope.get("beta_slow") or 1)
+    )
+    if rope.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, dims - 1)
+    return ((torch.arange(dims // 2) - first) / (last - first or 1e-3)).clamp(0, 1)
+
+
+def _yarn_scale(rope: dict[str, Any]) -> float:
+    if rope.get("attention_factor") is not None:
+        return float(rope["attention_factor"])
+    rise, above, below = (
+        0.1 * math.log(max(rope["factor"], 1)),
+        rope.get("mscale"),
+        rope.get("mscale_all_dim"),
+    )
+    return float((1 + rise * above) / (1 + rise * below)) if above and below else 1 + rise

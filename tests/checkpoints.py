@@ -1,5 +1,6 @@
 """Tiny checkpoints, written by transformers."""
 
+import copy
 import itertools
 import json
 
@@ -27,6 +28,29 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+GPT_OSS_ROPE = {
+    "rope_type": "yarn",
+    "rope_theta": 3000.0,
+    "factor": 4.0,
+    "truncate": False,
+    "original_max_position_embeddings": 256,
+}
+HYBRID = {
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 24,
+    "linear_value_head_dim": 20,
+}
+# transformers needs the widths of experts to be multiples of 8.
+MIXTURE = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
+FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
+
+
+def layers(*kinds):
+    return {"num_hidden_layers": len(kinds), "layer_types": list(kinds)}
+
+
 FAMILIES = {
     "llama3": ("llama", {"rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": True}),
     "llama-biased": (
@@ -40,6 +64,65 @@ FAMILIES = {
     ),
     "qwen2": ("qwen2", {"hidden_size": 112, "num_attention_heads": 14, "sliding_window": 16}),
     "qwen3": ("qwen3", {"head_dim": 48, "tie_word_embeddings": True}),
+    "gpt-oss": (
+        "gpt_oss",
+        {
+            **layers(SLIDING, FULL),
+            "head_dim": 16,
+            "sliding_window": 20,
+            "intermediate_size": 56,
+            "num_local_experts": 5,
+            "num_experts_per_tok": 2,
+            "rope_parameters": GPT_OSS_ROPE,
+        },
+    ),
+    "qwen3-next": (
+        "qwen3_next",
+        {**layers(LINEAR, FULL), **HYBRID, **MIXTURE, "shared_expert_intermediate_size": 26},
+    ),
+    "qwen3.5": ("qwen3_5_text", {**layers(LINEAR, FULL, LINEAR), **HYBRID, "tie_word_embeddings": True}),
+    "qwen3.5-moe": (
+        "qwen3_5_moe_text",
+        {**layers(LINEAR, FULL), **HYBRID, **MIXTURE, "shared_expert_intermediate_size": 26},
+    ),
+    "qwen3-moe": ("qwen3_moe", {**MIXTURE, "head_dim": 24, "mlp_only_layers": [1]}),
+    "llama4": (
+        "llama4_text",
+        {
+            "num_hidden_layers": 3,
+            "no_rope_layers": [1, 0, 1],
+            "interleave_moe_layer_step": 2,
+            "head_dim": 24,
+            "attention_chunk_size": 28,
+            "floor_scale": 12,
+            "intermediate_size": 56,
+            "intermediate_size_mlp": 102,
+            "num_local_experts": 5,
+            "rope_parameters": LLAMA3_ROPE,
+        },
+    ),
+    "gemma3": (
+        "gemma3_text",
+        {
+            **layers(SLIDING, FULL, SLIDING),
+            "head_dim": 32,
+            "sliding_window": 33,
+            "query_pre_attn_scalar": 45,
+            "rope_parameters": {
+                FULL: {"rope_type": "linear", "factor": 8.0, "rope_theta": 50000.0},
+                SLIDING: {"rope_type": "default", "rope_theta": 1000.0},
+            },
+        },
+    ),
+}
+# The mean and spread of tensors whose usual ones would hide a slip: states must last for many tokens,
+# and gpt-oss's gates must reach their clamp.
+DRAWS = {
+    "A_log": (-3, 1.5),
+    "dt_bias": (0, 1),
+    "conv1d.weight": (0, 0.5),
+    "sinks": (1, 1),
+    "gate_up_proj_bias": (0, 3),
 }
 
 
@@ -54,8 +137,7 @@ def save_tokenizer(folder):
     ).save_pretrained(folder)
 
 
-def random_model(family, **changes):
-    """Norms and biases are random too, since ones and zeros would hide a missing one."""
+def tiny_config(family, **changes):
     model_type, settings = FAMILIES[family]
     sizes = {
         "vocab_size": VOCAB,
@@ -68,12 +150,20 @@ def random_model(family, **changes):
         "bos_token_id": BOS,
         "eos_token_id": EOS,
     }
-    config = transformers.AutoConfig.for_model(model_type, **{**sizes, **settings, **changes})
+    return transformers.AutoConfig.for_model(model_type, **copy.deepcopy(sizes | settings | changes))
+
+
+def random_model(family, **changes):
+    """Norms and biases are random too, since ones and zeros would hide a missing one."""
+    config = tiny_config(family, **changes)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
-        noise = torch.randn(parameter.shape, generator=generator)
-        parameter.data = (1 + 0.3 * noise if "norm" in name else 0.15 * noise).bfloat16().float()
+        usual = (parameter.data, 0.3) if "norm" in name else (0, 0.15)
+        mean, spread = next((draw for end, draw in DRAWS.items() if name.endswith(end)), usual)
+        parameter.data = (
+            (mean + spread * torch.randn(parameter.shape, generator=generator)).bfloat16().float()
+        )
     return model
 
 

@@ -61,15 +61,13 @@ def test_a_missing_or_cut_off_file_is_named(folder, name):
     ("changes", "message"),
     [
         ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel is not supported. These are: Llama"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "Quantized"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "Quantized fp8 weights must be .*128"),
+        ({"quantization_config": {"quant_method": "awq"}}, "awq is not supported"),
         (
             {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
             "dynamic is not supported",
         ),
-        (
-            {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1, "layer_types": None},
-            "Sliding",
-        ),
+        ({"layer_types": ["full_attention", "sliding_attention"]}, "sliding_window"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"num_key_value_heads": 0}, "num_key_value_heads"),

@@ -1,0 +1,27 @@
+"""Each family is a function from transformers' config of its text model to a description."""
+
+from collections.abc import Callable
+from typing import Any
+
+from radixserve.models.description import ModelConfig
+from radixserve.models.families.gemma import gemma3
+from radixserve.models.families.gpt_oss import gpt_oss
+from radixserve.models.families.llama import llama, llama4
+from radixserve.models.families.qwen import qwen2, qwen3, qwen3_5, qwen3_5_moe, qwen3_moe, qwen3_next
+
+FAMILIES: dict[str, Callable[[Any], ModelConfig]] = {
+    "LlamaForCausalLM": llama,
+    "Llama4ForCausalLM": llama4,
+    "Llama4ForConditionalGeneration": llama4,
+    "Qwen2ForCausalLM": qwen2,
+    "Qwen3ForCausalLM": qwen3,
+    "Qwen3MoeForCausalLM": qwen3_moe,
+    "Qwen3NextForCausalLM": qwen3_next,
+    "Qwen3_5ForCausalLM": qwen3_5,
+    "Qwen3_5ForConditionalGeneration": qwen3_5,
+    "Qwen3_5MoeForCausalLM": qwen3_5_moe,
+    "Qwen3_5MoeForConditionalGeneration": qwen3_5_moe,
+    "GptOssForCausalLM": gpt_oss,
+    "Gemma3ForCausalLM": gemma3,
+    "Gemma3ForConditionalGeneration": gemma3,
+}
