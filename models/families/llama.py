@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from radixserve.errors import LoadError
 from radixserve.models.description import AttentionConfig, BlockConfig, MixtureConfig, MlpConfig, ModelConfig
 from radixserve.models.families.common import FULL, attention, layer_types, mixture, model, require, size
 
@@ -17,6 +18,8 @@ def llama(hf: Any) -> ModelConfig:
 
 def llama4(hf: Any) -> ModelConfig:
     require(hf, hidden_act="silu")
+    if len(hf.no_rope_layers) < size(hf, "num_hidden_layers"):
+        raise LoadError("no_rope_layers in config.json must list every layer, or be empty.")
     blocks = []
     for layer, kind in enumerate(layer_types(hf, FULL, CHUNKED)):
         mixer = _with_rope(hf) if hf.no_rope_layers[layer] else _without_rope(hf)  # 1 means RoPE
