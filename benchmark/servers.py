@@ -62,7 +62,7 @@ def _answers(url: str) -> bool:
 
 
 @contextlib.contextmanager
-def running(name: str, model: Path, peers: Path) -> Iterator[str]:
+def running(name: str, model: Path, peers: Path, *flags: str) -> Iterator[str]:
     """The URL of a server that is ready, until the block ends."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -75,7 +75,7 @@ def running(name: str, model: Path, peers: Path) -> Iterator[str]:
     with (
         tempfile.TemporaryFile("w+") as log,
         subprocess.Popen(
-            list(map(str, command)), env=env, stdout=log, stderr=log, process_group=0
+            [*map(str, command), *flags], env=env, stdout=log, stderr=log, process_group=0
         ) as process,
     ):
         try:

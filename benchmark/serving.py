@@ -8,7 +8,7 @@ from benchmark.client import complete
 from benchmark.dataset import add_data_path, load_problems
 from benchmark.peers import PEERS, add_locations, checkpoint
 from benchmark.servers import running
-from benchmark.workloads import WORKLOADS, time_workload
+from benchmark.workloads import WORKLOADS, run_workload
 
 SERVERS = ["radixserve", "no-cache", *PEERS]
 
@@ -52,7 +52,7 @@ def main() -> None:
             for name in args.workloads:
                 runs: list[float] = []
                 while len(runs) < args.repeat and sum(runs) < args.patience:
-                    runs.append(time_workload(url, WORKLOADS[name](problems)))
+                    runs.append(run_workload(url, WORKLOADS[name](problems)).seconds)
                 print(f"{server}: {name} took {', '.join(f'{run:.2f}' for run in runs)} s", file=sys.stderr)
                 seconds.setdefault(server, {})[name] = min(runs)
     print(table(seconds))

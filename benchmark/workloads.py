@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from benchmark.client import complete
 from benchmark.dataset import Problem, shots
@@ -52,16 +53,26 @@ WORKLOADS: dict[str, Callable[[list[Problem]], Workload]] = {
 }
 
 
-def time_workload(url: str, workload: Workload) -> float:
-    def converse(turns: list[str]) -> None:
-        history = ""
+class Run(NamedTuple):
+    seconds: float
+    computed: int  # prompt tokens
+
+
+def run_workload(url: str, workload: Workload) -> Run:
+    def converse(turns: list[str]) -> int:
+        history, computed = "", 0
         for turn in turns:
             reply = complete(url, history + turn, max_tokens=workload.tokens, ignore_eos=True)
             if (written := reply["usage"]["completion_tokens"]) != workload.tokens:
                 raise SystemExit(f"The server wrote {written} tokens, not {workload.tokens}.")
             history += turn + reply["choices"][0]["text"]
+            usage = reply["usage"]
+            computed += usage["prompt_tokens"] - (usage.get("prompt_tokens_details") or {}).get(
+                "cached_tokens", 0
+            )
+        return computed
 
     started = time.perf_counter()
     with ThreadPoolExecutor(len(workload.conversations)) as pool:
-        list(pool.map(converse, workload.conversations))
-    return time.perf_counter() - started
+        computed = sum(pool.map(converse, workload.conversations))
+    return Run(time.perf_counter() - started, computed)

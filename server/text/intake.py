@@ -8,6 +8,7 @@ from typing import Any
 
 from radixserve.errors import RequestError
 from radixserve.scheduler.messages import Generate, Ready
+from radixserve.server.text.boundaries import boundaries
 from radixserve.server.text.conversation import Message
 from radixserve.server.text.generation import Generation
 from radixserve.server.text.params import SamplingParams
@@ -65,7 +66,7 @@ class Intake:
         if self._wants_boundaries:
             # A prompt's first choice computes it for the others.
             for messages, text, first in zip(conversations, texts, generations[:: params.n], strict=True):
-                first.request.boundaries = self._tokenizer.boundaries(messages, text, first.request.prompt)
+                first.request.boundaries = boundaries(self._tokenizer, messages, text, first.request.prompt)
         return generations
 
     def _prepare(

@@ -1,8 +1,6 @@
 """Text to tokens, tokens to bytes, and conversations to text."""
 
-import contextlib
 import functools
-import itertools
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,8 +9,6 @@ from typing import Any
 from jinja2 import TemplateSyntaxError
 from transformers import AutoTokenizer
 
-from radixserve.cache import RadixKey
-from radixserve.cache.tree import common_tokens
 from radixserve.errors import LoadError, RequestError, load_errors
 from radixserve.models.config import transformers_config
 from radixserve.server.text.conversation import Message, plain_messages
@@ -22,12 +18,6 @@ _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _OTHERS = [byte for byte in range(0x100) if byte not in _PRINTABLE]
 _UNSPELL = {0x100 + i: byte for i, byte in enumerate(_OTHERS)}
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
-_UNLIKE_ANY = "\N{OBJECT REPLACEMENT CHARACTER}"
-_MIN_BOUNDARY = 8  # tokens; fewer are not worth keeping a state for
-
-
-def _code_points(text: str) -> bytes:
-    return text.encode("utf-32-le", "surrogatepass")
 
 
 class Tokenizer:
@@ -74,32 +64,6 @@ class Tokenizer:
             return str(self._hf.apply_chat_template(plain, tokenize=False, add_generation_prompt=True))
         except Exception as error:  # A template is a program, and fails like one on what it does not expect.
             raise RequestError(f"The chat template refused the messages: {error}", "messages") from error
-
-    def boundaries(self, messages: Sequence[Message], text: str, ids: list[int]) -> list[int]:
-        """Where other prompts will part from `messages`, whose `text` has these `ids`, in tokens.
-
-        They are another chat with the same system prompt, and this chat's next turn. Only the template
-        knows what it writes around them, or drops from earlier turns, so each is rendered.
-        """
-        system = list(
-            itertools.takewhile(lambda message: message["role"] in ("system", "developer"), messages)
-        )
-        user, assistant = ({"role": role, "content": _UNLIKE_ANY} for role in ("user", "assistant"))
-        lengths = []
-        for other in ([*system, user], [*messages, assistant, user]):
-            with contextlib.suppress(RequestError):
-                cut = common_tokens(_code_points(text), _code_points(self.render(other)))
-                lengths.append(self._tokens_before(cut, text, ids))
-        return [length for length in lengths if length >= _MIN_BOUNDARY]
-
-    def _tokens_before(self, cut: int, text: str, ids: list[int]) -> int:
-        """Tokenizes only the shorter side of the cut."""
-        if 2 * cut > len(text):
-            tail = self.encode(text[cut:], add_special_tokens=False)
-            if ids[len(ids) - len(tail) :] == tail:
-                return len(ids) - len(tail)
-        head = self.encode(text[:cut], add_special_tokens=False)
-        return common_tokens(bytes(RadixKey(head)), bytes(RadixKey(ids)))
 
     def _check_template(self) -> None:
         try:

@@ -6,6 +6,7 @@ from transformers import AutoTokenizer
 from radixserve.cache import RadixKey
 from radixserve.cache.tree import common_tokens
 from radixserve.scheduler.messages import Generate, Output
+from radixserve.server.text.boundaries import boundaries
 from radixserve.server.text.generation import Generation
 from radixserve.server.text.params import SamplingParams
 from radixserve.server.text.stops import StopScanner
@@ -89,4 +90,4 @@ def test_boundaries_are_where_other_chats_and_the_next_turn_part(shared, smollm,
             tokenizer.encode(tokenizer.render(c), add_special_tokens=False) for c in (chat, other, later)
         )
         common = [common_tokens(bytes(RadixKey(ids)), bytes(RadixKey(each))) for each in others]
-        assert tokenizer.boundaries(chat, tokenizer.render(chat), ids) == common, template.name
+        assert boundaries(tokenizer, chat, tokenizer.render(chat), ids) == common, template.name

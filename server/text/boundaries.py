@@ -1,0 +1,44 @@
+"""Where other prompts will part from a conversation's. Caches that cannot resume everywhere need to know."""
+
+import contextlib
+import itertools
+from collections.abc import Sequence
+
+from radixserve.cache import RadixKey
+from radixserve.cache.tree import common_tokens
+from radixserve.errors import RequestError
+from radixserve.server.text.conversation import Message
+from radixserve.server.text.tokenizer import Tokenizer
+
+MIN_TOKENS = 8  # Fewer are cheaper to compute than to keep a state for.
+NEARBY = 64  # characters on either side of a cut that could change the tokens at it
+_USER, _ASSISTANT = (
+    {"role": role, "content": "\N{OBJECT REPLACEMENT CHARACTER}"} for role in ("user", "assistant")
+)
+
+
+def _common(a: list[int], b: list[int]) -> int:
+    return common_tokens(bytes(RadixKey(a)), bytes(RadixKey(b)))
+
+
+def boundaries(tokenizer: Tokenizer, messages: Sequence[Message], text: str, ids: list[int]) -> list[int]:
+    """The `ids` shared with another chat on the same system prompt, and with this chat's next turn.
+
+    Only the template knows what it writes between messages, or drops from earlier turns, so it renders both.
+    """
+
+    def encode(part: str) -> list[int]:
+        return tokenizer.encode(part, add_special_tokens=False)
+
+    lengths = []
+    with contextlib.suppress(RequestError):
+        system = itertools.takewhile(lambda message: message["role"] in ("system", "developer"), messages)
+        lengths.append(_common(ids, encode(tokenizer.render([*system, _USER]))))
+    with contextlib.suppress(RequestError):
+        later = tokenizer.render([*messages, _ASSISTANT, _USER])
+        cut = common_tokens(*(each.encode("utf-32-le", "surrogatepass") for each in (text, later)))
+        # Counted back from the end, so that a long history is not tokenized twice.
+        start = max(cut - NEARBY, 0)
+        tail = encode(text[start:])
+        lengths.append(len(ids) - len(tail) + _common(tail, encode(later[start : cut + NEARBY])))
+    return [length for length in lengths if length >= MIN_TOKENS]
