@@ -12,7 +12,7 @@ from radixserve.ops.base import Forward, Logprobs, Ops
 from radixserve.ops.batch import Batch, Sampling
 from radixserve.ops.cpu import _core, memory, packing
 from radixserve.ops.cpu.tape import Recording, Tape
-from radixserve.ops.specs import Heads, Norm, Packed
+from radixserve.ops.specs import Activation, Heads, Norm, Packed, Quantized
 
 
 def _address(x: Tensor | None, dtype: torch.dtype = torch.float32) -> int:
@@ -27,8 +27,21 @@ def _norm(norm: Norm | None) -> tuple[int, float]:
     return (_address(norm.weight), norm.eps) if norm else (0, 0.0)
 
 
-def _matrix(packed: Packed) -> tuple[int, int, int, bool]:
-    return packed.weight.data_ptr(), packed.inputs, packed.outputs, packed.weight.dtype == torch.bfloat16
+def _matrix(packed: Packed) -> "_core._Matrix":
+    encoding = _core.Encoding[packed.encoding or str(packed.weight.dtype).removeprefix("torch.")]
+    activation = _core.Activation[packed.activation if packed.gated else "none"]
+    return (
+        packed.weight.data_ptr(),
+        _address(packed.bias),
+        packed.inputs,
+        packed.outputs,
+        encoding,
+        activation,
+    )
+
+
+def _heads(h: Heads) -> "_core._Heads":
+    return h.queries, h.keys, h.dim, h.window, h.chunked, h.score_scale, h.gated, h.growth, h.growth_period
 
 
 def _padded_dim(heads: Heads) -> int:
@@ -54,8 +67,18 @@ class CpuOps(Ops):
     def free_memory(self) -> int:
         return host.free_memory()
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Packed:
-        return packing.pack(weight, bias, gated, self._core.panel_columns, self.dtype, self._arena)
+    def pack(
+        self,
+        weight: Tensor | Quantized,
+        bias: Tensor | None = None,
+        *,
+        gated: bool = False,
+        activation: Activation = "silu",
+    ) -> Packed:
+        assert isinstance(weight, Tensor)
+        return packing.pack(
+            weight, bias, gated, activation, self._core.panel_columns, self.dtype, self._arena
+        )
 
     def slot_bytes(self, heads: Heads) -> int:
         return 2 * heads.keys * _padded_dim(heads) * self.dtype.itemsize
@@ -69,17 +92,17 @@ class CpuOps(Ops):
         page = _core.PAGE_SLOTS
         store[target // page, :, target % page] = store[source // page, :, source % page]
 
-    def embed(self, table: Packed, batch: Batch) -> Tensor:
+    def embed(self, table: Packed, batch: Batch, scale: float = 1) -> Tensor:
         token_ids = self._tape.inputs(batch).token_ids
         out = self._tape.output(token_ids, table.inputs)
-        self._tape.program.embed(token_ids, _matrix(table), _address(out))
+        self._tape.program.embed(token_ids, _matrix(table), scale, _address(out))
         self._tape.added()
         return out
 
-    def rotary(self, frequencies: Tensor, batch: Batch) -> Tensor:
+    def rotary(self, frequencies: Tensor, batch: Batch, scale: float = 1) -> Tensor:
         positions = self._tape.inputs(batch).positions
         out = self._tape.output(positions, 2 * len(frequencies))
-        self._tape.program.rotary(positions, _address(frequencies), len(frequencies), _address(out))
+        self._tape.program.rotary(positions, _address(frequencies), len(frequencies), scale, _address(out))
         self._tape.added()
         return out
 
@@ -89,16 +112,24 @@ class CpuOps(Ops):
         rows = self._tape.rows(x)
         out = self._tape.output(rows, weight.outputs)
         self._tape.program.linear(
-            rows, _address(x), _norm(norm), _matrix(weight), _address(weight.bias), weight.gated,
-            _address(residual), _address(out),
-        )  # fmt: skip
+            rows, _address(x), _norm(norm), _matrix(weight), _address(residual), _address(out)
+        )
+        self._tape.added()
+        return out
+
+    def add_normed(self, x: Tensor, norm: Norm, residual: Tensor) -> Tensor:
+        rows, width = self._tape.rows(x), x.shape[1]
+        out = self._tape.output(rows, width)
+        self._tape.program.add_normed(
+            rows, _address(x), width, _norm(norm), _address(residual), _address(out)
+        )
         self._tape.added()
         return out
 
     def attention(
         self,
         qkv: Tensor,
-        rotary: Tensor,
+        rotary: Tensor | None,
         heads: Heads,
         store: Tensor,
         batch: Batch,
@@ -112,11 +143,11 @@ class CpuOps(Ops):
         starts, slots, shared = inputs.tables[heads.pool]
         queries = inputs.outputs if outputs_only else inputs.positions
         out = self._tape.output(queries, heads.queries * heads.dim)
+        pairs = 0 if rotary is None else rotary.shape[1] // 2
         self._tape.program.attention(
             inputs.positions, inputs.sequences, queries, not outputs_only, starts, slots, shared,
-            _address(qkv), _address(rotary), rotary.shape[1] // 2, _norm(query_norm), _norm(key_norm),
-            heads.queries, heads.keys, heads.dim, heads.dim**-0.5, heads.window, _address(sinks),
-            store.data_ptr(), store.dtype == torch.bfloat16, _address(out),
+            _address(qkv), _address(rotary), pairs, _norm(query_norm), _norm(key_norm), _heads(heads),
+            _address(sinks), store.data_ptr(), store.dtype == torch.bfloat16, _address(out),
         )  # fmt: skip
         self._tape.added()
         return out

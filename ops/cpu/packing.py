@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from radixserve.ops.cpu import _core
 from radixserve.ops.cpu.memory import Arena
-from radixserve.ops.specs import Packed
+from radixserve.ops.specs import Activation, Packed
 
 
 def _by_panel(matrix: Tensor, columns: int, per_word: int, gated: bool) -> Tensor:
@@ -20,11 +20,17 @@ def _by_panel(matrix: Tensor, columns: int, per_word: int, gated: bool) -> Tenso
 
 
 def pack(
-    weight: Tensor, bias: Tensor | None, gated: bool, columns: int, dtype: torch.dtype, arena: Arena
+    weight: Tensor,
+    bias: Tensor | None,
+    gated: bool,
+    activation: Activation,
+    columns: int,
+    dtype: torch.dtype,
+    arena: Arena,
 ) -> Packed:
     panels = _by_panel(weight, columns, 4 // dtype.itemsize, gated)
     if bias is not None:
         bias = _by_panel(bias[:, None], columns, 1, gated)[:, 0].flatten().to(torch.float32, copy=True)
     outputs, inputs = weight.shape
     packed = arena.zeros(panels.shape, dtype).copy_(panels)
-    return Packed(packed, bias, inputs, outputs // 2 if gated else outputs, gated)
+    return Packed(packed, bias, inputs, outputs // 2 if gated else outputs, gated, activation)

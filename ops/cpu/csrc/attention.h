@@ -1,10 +1,11 @@
-// Paged causal attention, with the norms, RoPE and the cache write fused in.
+// Paged causal attention, with the norms, RoPE, the cache write and the gates fused in.
 //
 // Every query runs an online softmax over blocks of keys at fixed absolute positions, in ascending
 // order. A block that neighbouring queries share is read and packed once for all of them. Sharing,
 // chunking and threading thus decide who visits a block together, and never a query's arithmetic.
 #pragma once
 
+#include "activation.h"
 #include "pool.h"
 #include "rotary.h"
 
@@ -56,17 +57,23 @@ class AttentionTask {
   int oldest(int query) const { return rows_[query * group_].oldest; }
   int sequence(int query) const { return (*a.sequences)[token(query)]; }
 
+  int oldest_seen_from(int position) const {
+    if (!h.window) return 0;
+    return h.chunked ? position / h.window * h.window : std::max(position + 1 - h.window, 0);
+  }
+
   void begin_rows() {
     for (int row = 0; row < count_ * group_; ++row) {
       const size_t t = token(row / group_), head = head_ * group_ + row % group_;
-      const RotatedHead q(a.qkv + (t * (a.heads + 2 * a.kv_heads) + head) * a.head_dim, a.head_dim,
-                          a.query_norm, a.rotary + t * 2 * a.rotary_pairs, a.rotary_pairs);
-      const float scale = a.scale * kLog2E;
+      const RotatedHead q(a.qkv + t * h.width() + head * h.dim, h.dim, a.query_norm,
+                          a.rotary + t * 2 * a.rotary_pairs, a.rotary_pairs);
+      const int position = (*a.positions)[t];
+      float scale = h.scale * kLog2E;
+      if (h.growth) scale *= 1 + h.growth * std::log1p(float((position + 1) / h.growth_period));
       for (int i = 0; i < width_; i += kPanel) {
         F::store_row(queries_ + row * query_stride_, i, q.at(i) * scale, q.at(i + kLanes) * scale);
       }
-      const int position = (*a.positions)[t];
-      rows_[row] = {splat(-INFINITY), Vec{}, a.window ? std::max(position + 1 - a.window, 0) : 0, position};
+      rows_[row] = {splat(-INFINITY), Vec{}, oldest_seen_from(position), position};
       if (a.sinks) {
         rows_[row].peak = splat(a.sinks[head] * kLog2E);
         rows_[row].total[0] = 1;
@@ -95,13 +102,14 @@ class AttentionTask {
         if (position(query) < start || oldest(query) >= start + kBlockKeys) continue;
         const int skipped = std::max(oldest(query) - start, 0);
         const int keys = std::min(kBlockKeys, position(query) + 1 - start);
+        const int32_t* slots = a.slots->data + (*a.starts)[sequence(query)] + start;
         Visit* open = visits ? &visits_[visits - 1] : nullptr;
         if (open && open->position == start && open->end == query && shares(query, start + kBlockKeys)) {
-          open->skipped = std::min(open->skipped, skipped);
+          // A sequence may have no slots before its own window, so the one that sees furthest back leads.
+          if (skipped < open->skipped) open->slots = slots, open->skipped = skipped;
           open->keys = std::max(open->keys, keys);
           ++open->end;
         } else {
-          const int32_t* slots = a.slots->data + (*a.starts)[sequence(query)] + start;
           visits_[visits++] = {slots, start, skipped, keys, query, query + 1};
         }
       }
@@ -173,18 +181,21 @@ class AttentionTask {
   void end_rows() const {
     for (int row = 0; row < count_ * group_; ++row) {
       const size_t query = first_ + row / group_, head = head_ * group_ + row % group_;
-      float* out = a.out + (query * a.heads + head) * a.head_dim;
+      float* out = a.out + (query * h.queries + head) * h.dim;
+      const float* gates = a.qkv + token(row / group_) * h.width() + (h.queries + 2 * h.keys + head) * h.dim;
       const Vec scale = 1 / sum_across(rows_[row].total);
-      for (int i = 0; i < a.head_dim; i += kLanes) {
-        store_first(out + i, load(sums_ + row * width_ + i) * scale, a.head_dim - i);
+      for (int i = 0; i < h.dim; i += kLanes) {
+        const Vec v = load(sums_ + row * width_ + i) * scale;
+        store_first(out + i, h.gated ? gated(v, load_first(gates + i, h.dim - i)) : v, h.dim - i);
       }
     }
   }
 
   const AttentionArgs& a;
+  const Heads& h = a.heads;
   const Pool<F> pool_;
   const int head_, first_, count_;
-  const int group_ = a.heads / a.kv_heads, width_ = pool_.width;
+  const int group_ = h.queries / h.keys, width_ = pool_.width;
   const size_t query_stride_ = F::row_words(width_);
   Row* const rows_ = scratch<Row, Row>(count_ * group_);
   float* const sums_ = scratch<float, Row>(count_ * group_ * width_);
@@ -198,25 +209,25 @@ class AttentionTask {
 
 template <class F>
 void attention_in(Threads& threads, const AttentionArgs& a) {
-  const Pool<F> pool{a.pool, a.kv_heads, round_up(a.head_dim, kHeadAlign)};
+  const Heads& h = a.heads;
+  const Pool<F> pool{a.pool, h.keys, round_up(h.dim, kHeadAlign)};
   threads.for_each(a.positions->size, [&](int token) {
     const int slot = (*a.slots)[(*a.starts)[(*a.sequences)[token]] + (*a.positions)[token]];
-    const float* keys = a.qkv + (size_t(token) * (a.heads + 2 * a.kv_heads) + a.heads) * a.head_dim;
+    const float* keys = a.qkv + token * h.width() + h.queries * h.dim;
     const float* angles = a.rotary + size_t(token) * 2 * a.rotary_pairs;
-    for (int head = 0; head < a.kv_heads; ++head) {
-      pool.write(slot, head,
-                 RotatedHead(keys + head * a.head_dim, a.head_dim, a.key_norm, angles, a.rotary_pairs),
-                 NormedRow(keys + (a.kv_heads + head) * a.head_dim, a.head_dim, {}));
+    for (int head = 0; head < h.keys; ++head) {
+      pool.write(slot, head, RotatedHead(keys + head * h.dim, h.dim, a.key_norm, angles, a.rotary_pairs),
+                 NormedRow(keys + (h.keys + head) * h.dim, h.dim, {}));
     }
   });
 
   // Queries are cut into as few runs as keep every thread busy, since each run reads its own keys.
   const int queries = a.queries ? a.queries->size : a.positions->size;
   if (queries == 0) return;
-  const int wanted = std::max(ceil_div(2 * threads.count(), a.kv_heads),
-                              ceil_div(queries * (a.heads / a.kv_heads), kTaskRows));
+  const int wanted =
+      std::max(ceil_div(2 * threads.count(), h.keys), ceil_div(queries * (h.queries / h.keys), kTaskRows));
   const int length = ceil_div(queries, wanted), runs = ceil_div(queries, length);
-  threads.for_each(a.kv_heads * runs, [&](int task) {
+  threads.for_each(h.keys * runs, [&](int task) {
     const int first = task % runs * length;
     AttentionTask<F>(a, pool, task / runs, first, std::min(length, queries - first)).run();
   });

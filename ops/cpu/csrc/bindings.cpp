@@ -42,12 +42,18 @@ struct Program {
   }
 };
 
-using MatrixTuple = std::tuple<uintptr_t, int, int, bool>;
+using MatrixTuple = std::tuple<uintptr_t, uintptr_t, int, int, Encoding, Activation>;
 using NormTuple = std::tuple<uintptr_t, float>;
+using HeadsTuple = std::tuple<int, int, int, int, bool, float, bool, float, int>;
+
+template <class Struct, class Tuple>
+Struct from(const Tuple& tuple) {
+  return std::apply([](auto... fields) { return Struct{fields...}; }, tuple);
+}
 
 Matrix matrix(const MatrixTuple& tuple) {
-  const auto [panels, inputs, outputs, bfloat16] = tuple;
-  return {at<uint32_t>(panels), inputs, outputs, bfloat16};
+  const auto [panels, bias, inputs, outputs, encoding, activation] = tuple;
+  return {at<uint32_t>(panels), at(bias), inputs, outputs, encoding, activation};
 }
 
 Norm norm(const NormTuple& tuple) { return {at(std::get<0>(tuple)), std::get<1>(tuple)}; }
@@ -64,6 +70,15 @@ NB_MODULE(_core, m) {
     for (const auto& found : supported_kernels()) names.push_back(found.first);
     return names;
   });
+
+  nb::enum_<Activation>(m, "Activation")
+      .value("none", Activation::kNone)
+      .value("silu", Activation::kSilu)
+      .value("gelu", Activation::kGelu)
+      .value("clamped", Activation::kClamped);
+  nb::enum_<Encoding>(m, "Encoding")
+      .value("float32", Encoding::kFloat32)
+      .value("bfloat16", Encoding::kBfloat16);
 
   nb::class_<Core>(m, "Core")
       .def(nb::init<const std::string&, int>())
@@ -83,33 +98,33 @@ NB_MODULE(_core, m) {
             for (const auto& operation : p.operations) operation();
           },
           nb::call_guard<nb::gil_scoped_release>())
-      .def("embed", [](Program& p, const Input* token_ids, MatrixTuple table,
-                       uintptr_t out) { p.add(&Kernels::embed, {token_ids, matrix(table), at(out)}); })
-      .def("rotary",
-           [](Program& p, const Input* positions, uintptr_t frequencies, int pairs, uintptr_t out) {
-             p.add(&Kernels::rotary, {positions, at(frequencies), pairs, at(out)});
-           })
+      .def("embed", [](Program& p, const Input* token_ids, MatrixTuple table, float scale,
+                       uintptr_t out) { p.add(&Kernels::embed, {token_ids, matrix(table), scale, at(out)}); })
+      .def(
+          "rotary",
+          [](Program& p, const Input* positions, uintptr_t frequencies, int pairs, float scale,
+             uintptr_t out) { p.add(&Kernels::rotary, {positions, at(frequencies), pairs, scale, at(out)}); })
       .def("gather", [](Program& p, const Input* rows, uintptr_t x, int width,
                         uintptr_t out) { p.add(&Kernels::gather, {rows, at(x), width, at(out)}); })
       .def("linear",
            [](Program& p, const Input* rows, uintptr_t x, NormTuple x_norm, MatrixTuple weight,
-              uintptr_t bias, bool gated, uintptr_t residual, uintptr_t out) {
-             p.add(&Kernels::linear,
-                   {rows, at(x), norm(x_norm), matrix(weight), at(bias), gated, at(residual), at(out)});
+              uintptr_t residual, uintptr_t out) {
+             p.add(&Kernels::linear, {rows, at(x), norm(x_norm), matrix(weight), at(residual), at(out)});
+           })
+      .def("add_normed",
+           [](Program& p, const Input* rows, uintptr_t x, int width, NormTuple x_norm, uintptr_t residual,
+              uintptr_t out) {
+             p.add(&Kernels::add_normed, {rows, at(x), width, norm(x_norm), at(residual), at(out)});
            })
       .def("attention",
            [](Program& p, const Input* positions, const Input* sequences, const Input* queries,
               bool all_queries, const Input* starts, const Input* slots, const Input* shared, uintptr_t qkv,
-              uintptr_t rotary, int rotary_pairs, NormTuple query_norm, NormTuple key_norm, int heads,
-              int kv_heads, int head_dim, float scale, int window, uintptr_t sinks, uintptr_t pool,
-              bool bfloat16, uintptr_t out) {
-             p.add(&Kernels::attention, {positions,        sequences,      all_queries ? nullptr : queries,
-                                         starts,           slots,          shared,
-                                         at(qkv),          at(rotary),     rotary_pairs,
-                                         norm(query_norm), norm(key_norm), heads,
-                                         kv_heads,         head_dim,       scale,
-                                         window,           at(sinks),      at<uint32_t>(pool),
-                                         bfloat16,         at(out)});
+              uintptr_t rotary, int rotary_pairs, NormTuple query_norm, NormTuple key_norm, HeadsTuple heads,
+              uintptr_t sinks, uintptr_t pool, bool bfloat16, uintptr_t out) {
+             p.add(&Kernels::attention,
+                   {positions, sequences, all_queries ? nullptr : queries, starts, slots, shared, at(qkv),
+                    at(rotary), rotary_pairs, norm(query_norm), norm(key_norm), from<Heads>(heads), at(sinks),
+                    at<uint32_t>(pool), bfloat16, at(out)});
            })
       .def("sample",
            [](Program& p, uintptr_t logits, int rows, int vocab, uintptr_t temperature, uintptr_t top_k,

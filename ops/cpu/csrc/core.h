@@ -28,12 +28,18 @@ struct Input {
   int32_t operator[](int i) const { return data[i]; }
 };
 
+// As in ops/specs.py. With any but kNone, each panel is half gates, half the values that they scale.
+enum class Activation { kNone, kSilu, kGelu, kClamped };
+enum class Encoding { kFloat32, kBfloat16 };
+
 // A weight in panels: [panels, words, panel columns] of 32-bit words. A word is one float32, or
 // two bfloat16 from neighbouring inputs. Words are padded with zeros to whole steps.
 struct Matrix {
   const uint32_t* panels;
+  const float* bias;  // in the panels' column order, or null
   int inputs, outputs;
-  bool bfloat16;
+  Encoding encoding;
+  Activation activation;
 };
 
 struct Norm {
@@ -44,6 +50,7 @@ struct Norm {
 struct EmbedArgs {
   const Input* token_ids;
   Matrix table;
+  float scale;
   float* out;  // [tokens, table.inputs]
 };
 
@@ -51,6 +58,7 @@ struct RotaryArgs {
   const Input* positions;
   const float* frequencies;
   int pairs;
+  float scale;
   float* out;  // [tokens, 2, pairs]: cosines, then sines
 };
 
@@ -66,10 +74,30 @@ struct LinearArgs {
   const float* x;     // [rows, weight.inputs]
   Norm norm;
   Matrix weight;
-  const float* bias;      // in the panels' column order, or null
-  bool gated;             // each panel is half gates, half the values that they scale
   const float* residual;  // [rows, weight.outputs], or null
   float* out;             // [rows, weight.outputs]
+};
+
+struct AddNormedArgs {
+  const Input* rows;  // only its size is read
+  const float* x;     // [rows, width], like the residual and the result
+  int width;
+  Norm norm;
+  const float* residual;
+  float* out;
+};
+
+// As in ops/specs.py.
+struct Heads {
+  int queries, keys, dim, window;
+  bool chunked;
+  float scale;
+  bool gated;
+  float growth;
+  int growth_period;
+
+  // Of a token's queries, keys, values and gates.
+  size_t width() const { return size_t(queries * (1 + gated) + 2 * keys) * dim; }
 };
 
 struct AttentionArgs {
@@ -79,17 +107,15 @@ struct AttentionArgs {
   const Input* starts;     // [sequences], into slots
   const Input* slots;
   const Input* shared;  // [sequences], leading slots in common with the sequence before
-  const float* qkv;     // [tokens, heads + 2 * kv_heads, head_dim]
+  const float* qkv;     // [tokens, heads.width()]
   const float* rotary;  // [tokens, 2, rotary_pairs]
   int rotary_pairs;
   Norm query_norm, key_norm;
-  int heads, kv_heads, head_dim;
-  float scale;
-  int window;          // keys that a query sees, its own included; 0 for all
-  const float* sinks;  // [heads] or null
-  uint32_t* pool;      // [pages, kv_heads, kPageSlots, 2, padded head_dim]
+  Heads heads;
+  const float* sinks;  // [heads.queries] or null
+  uint32_t* pool;      // [pages, heads.keys, kPageSlots, 2, padded heads.dim]
   bool bfloat16;
-  float* out;  // [queries, heads, head_dim]
+  float* out;  // [queries, heads.queries, heads.dim]
 };
 
 struct SampleArgs {
@@ -120,6 +146,7 @@ struct Kernels {
   void (*rotary)(Threads&, const RotaryArgs&);
   void (*gather)(Threads&, const GatherArgs&);
   void (*linear)(Threads&, const LinearArgs&);
+  void (*add_normed)(Threads&, const AddNormedArgs&);
   void (*attention)(Threads&, const AttentionArgs&);
   void (*sample)(Threads&, const SampleArgs&);
   void (*logprobs)(Threads&, const LogprobsArgs&);

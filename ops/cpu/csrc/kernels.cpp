@@ -6,6 +6,6 @@
 
 namespace radixserve::ISA {
 
-extern const Kernels kernels{kPanel, embed, rotary, gather, linear, attention, sample, logprobs};
+extern const Kernels kernels{kPanel, embed, rotary, gather, linear, add_normed, attention, sample, logprobs};
 
 }  // namespace radixserve::ISA

@@ -1,6 +1,7 @@
 // out = residual + gate(norm(x) @ weight + bias), each part but the product optional.
 #pragma once
 
+#include "activation.h"
 #include "norm.h"
 #include "tile.h"
 
@@ -11,17 +12,13 @@ constexpr int kBlockRows = 16 * kTileRows;
 // With a single tile of rows the product waits for memory, and fetches this far down each panel.
 constexpr size_t kStreamAheadWords = 256;
 
-INLINE Vec silu(Vec x) {
-  const Vec decay = exp2(-max(x, -x) * kLog2E);
-  return x * (x < 0 ? decay : splat(1)) / (1 + decay);
-}
-
 template <class F>
 struct Linear {
   const LinearArgs& a;
   const int rows = a.rows->size, inputs = a.weight.inputs, outputs = a.weight.outputs;
   const int words = round_up(F::words(inputs), kStepWords);
-  const int panels = ceil_div(outputs, a.gated ? kLanes : kPanel);
+  const bool gated = a.weight.activation != Activation::kNone;
+  const int panels = ceil_div(outputs, gated ? kLanes : kPanel);
   // The extra cache line keeps a tile's rows in different cache sets.
   const size_t row_stride = F::row_words(round_up(inputs, 32)) + kLineWords;
   uint32_t* const prepared = scratch<uint32_t, Linear>(rows * row_stride);
@@ -40,18 +37,19 @@ struct Linear {
   }
 
   INLINE void fetch_outputs(int row, int panel) const {
-    const size_t at = size_t(row) * outputs + panel * (a.gated ? kLanes : kPanel);
+    const size_t at = size_t(row) * outputs + panel * (gated ? kLanes : kPanel);
     prefetch<kTilePanels * kPanel / 2>(a.out + at);
-    if (!a.gated) prefetch<kTilePanels * kPanel / 2>(a.out + at + kTilePanels * kPanel / 2);
+    if (!gated) prefetch<kTilePanels * kPanel / 2>(a.out + at + kTilePanels * kPanel / 2);
     if (a.residual) prefetch<kTilePanels * kPanel>(a.residual + at);
   }
 
   void finish(int row, int first, int count, const float* sums) const {
     for (int panel = first; panel < first + count; ++panel, sums += kPanel) {
       Vec x = load(sums), y = load(sums + kLanes);
-      if (a.bias) x += load(a.bias + panel * kPanel), y += load(a.bias + panel * kPanel + kLanes);
-      if (a.gated) {
-        write(row, panel * kLanes, silu(x) * y);
+      if (const float* bias = a.weight.bias)
+        x += load(bias + panel * kPanel), y += load(bias + panel * kPanel + kLanes);
+      if (gated) {
+        write(row, panel * kLanes, activate(a.weight.activation, x, y));
       } else {
         write(row, panel * kPanel, x);
         write(row, panel * kPanel + kLanes, y);
@@ -97,7 +95,8 @@ struct Linear {
 };
 
 inline void linear(Threads& threads, const LinearArgs& a) {
-  a.weight.bfloat16 ? Linear<Format<true>>{a}.run(threads) : Linear<Format<false>>{a}.run(threads);
+  a.weight.encoding == Encoding::kBfloat16 ? Linear<Format<true>>{a}.run(threads)
+                                           : Linear<Format<false>>{a}.run(threads);
 }
 
 }  // namespace radixserve::ISA

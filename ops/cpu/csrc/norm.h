@@ -1,4 +1,4 @@
-// RMSNorm, which is always fused into the operation that reads its result.
+// RMSNorm, which is fused into the operation that reads its result.
 #pragma once
 
 #include "vector.h"
@@ -28,5 +28,15 @@ class NormedRow {
   int width_;
   float scale_ = 1;
 };
+
+inline void add_normed(Threads& threads, const AddNormedArgs& a) {
+  threads.for_each(a.rows->size, [&](int row) {
+    const size_t at = size_t(row) * a.width;
+    const NormedRow x(a.x + at, a.width, a.norm);
+    for (int i = 0; i < a.width; i += kLanes) {
+      store_first(a.out + at + i, load_first(a.residual + at + i, a.width - i) + x.at(i), a.width - i);
+    }
+  });
+}
 
 }  // namespace radixserve::ISA

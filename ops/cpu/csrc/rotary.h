@@ -10,8 +10,8 @@ inline void rotary(Threads& threads, const RotaryArgs& a) {
     float* out = a.out + size_t(token) * 2 * a.pairs;
     for (int i = 0; i < a.pairs; ++i) {
       const float angle = (*a.positions)[token] * a.frequencies[i];
-      out[i] = std::cos(angle);
-      out[a.pairs + i] = std::sin(angle);
+      out[i] = std::cos(angle) * a.scale;
+      out[a.pairs + i] = std::sin(angle) * a.scale;
     }
   });
 }

@@ -27,7 +27,9 @@ def test_the_avx512_kernels_pass_with_emulated_intrinsics(tmp_path):
     (tmp_path / "setup.py").write_text(script)
     subprocess.run([sys.executable, "setup.py", "-q", "build_ext", "--inplace"], cwd=tmp_path, check=True)
 
-    tests = shutil.copy(HERE / "test_kernels.py", tmp_path)
+    tests = shutil.copytree(
+        HERE, tmp_path / "kernel_tests", ignore=shutil.ignore_patterns(Path(__file__).name)
+    )
     run = [sys.executable, "-m", "pytest", "-q", "-k", "avx512", tests]
     result = subprocess.run(
         run, cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(tmp_path)}, capture_output=True, text=True

@@ -5,39 +5,17 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from radixserve.ops.cpu import CpuOps, _core
+from radixserve.ops.cpu import CpuOps
 from radixserve.ops.reference import ReferenceOps
 from radixserve.ops.specs import Heads, Norm
 from tests.ops.rigs import Layer, batch_of, nested_sequences, sampling
 
 
-@pytest.fixture(params=_core.instruction_sets())
-def isa(request):
-    torch.manual_seed(0)
-    return request.param
-
-
-@pytest.fixture(params=[torch.bfloat16, torch.float32], ids=str)
-def dtype(request):
-    return request.param
-
-
-@pytest.fixture
-def ops(isa, dtype):
-    return CpuOps(dtype, isa, 3)
-
-
-@pytest.fixture
-def reference(dtype):
-    return ReferenceOps(torch.device("cpu"), dtype)
-
-
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (33, 7), (64, 256), (200, 301)])
-def test_linear_matches_the_reference(ops, reference, isa, dtype, inputs, outputs, gated):
+def test_linear_matches_the_reference(ops, reference, tolerance, inputs, outputs, gated):
     weight = torch.randn(outputs * (1 + gated), inputs) / inputs**0.5
     bias, norm = torch.randn(len(weight)), Norm(torch.rand(inputs) + 0.5, 1e-5)
-    tolerance = 4e-2 if "bf16" in isa and dtype == torch.bfloat16 else 2e-5
     for rows in (1, 2, 3, 4, 5, 6, 7, 97, 200):
         x, residual = torch.randn(rows, inputs), torch.randn(rows, outputs)
         for b, extras in ((None, {}), (bias, {"norm": norm, "residual": residual})):
@@ -49,6 +27,28 @@ def test_silu_holds_at_extremes(ops):
     gates = torch.tensor([-3e4, -100, -20, -1, 0, 1, 20, 100, 3e4]).bfloat16().float()
     got = ops.linear(torch.ones(1, 1), ops.pack(torch.cat([gates, torch.ones(9)])[:, None], gated=True))
     assert_close(got[0], torch.nn.functional.silu(gates), atol=1e-30, rtol=1e-5)
+
+
+@pytest.mark.parametrize("activation", ["gelu", "clamped"])
+def test_activations_match_the_reference_out_to_extremes(ops, reference, activation):
+    points = torch.tensor([-3e4, -100, -7.5, -7, -3, -0.5, 0, 0.25, 1, 6.5, 7.5, 100, 3e4])
+    weight, x = torch.cartesian_prod(points, points).T.reshape(-1, 1), torch.ones(1, 1)
+    got, expected = (o.linear(x, o.pack(weight, gated=True, activation=activation)) for o in (ops, reference))
+    assert_close(got, expected, atol=1e-6, rtol=1e-4)
+
+
+@pytest.mark.parametrize("width", [1, 37, 64])
+def test_add_normed_matches_the_reference(ops, reference, width):
+    arguments = torch.randn(9, width), Norm(torch.randn(width), 1e-5), torch.randn(9, width)
+    assert_close(ops.add_normed(*arguments), reference.add_normed(*arguments))
+
+
+def test_embeddings_and_angles_are_scaled(ops, reference):
+    table, frequencies, batch = torch.randn(77, 35), torch.rand(5), batch_of([(range(77), 0)])
+    assert torch.equal(
+        ops.embed(ops.pack(table), batch, 5.9), reference.embed(reference.pack(table), batch, 5.9)
+    )
+    assert_close(ops.rotary(frequencies, batch, 1.3), reference.rotary(frequencies, batch, 1.3))
 
 
 def test_a_row_of_linear_has_the_same_bits_in_any_batch_on_any_threads(ops, isa, dtype):
@@ -73,6 +73,8 @@ HEADS = [
     Heads(7, 1, 20),
     Heads(4, 2, 32, window=5),
     Heads(4, 1, 32, window=100),
+    Heads(4, 2, 32, window=48, chunked=True),
+    Heads(3, 1, 20, scale=0.1, growth=0.1, growth_period=50),
 ]
 
 
@@ -123,6 +125,31 @@ def test_slots_before_the_window_are_never_read(ops):
     layer.qkv[999] = torch.nan
     layer.run([([999], 0)])
     assert torch.equal(layer.run([([999] * 78 + [*range(78, 100)], 97)]), expected)
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+@pytest.mark.parametrize("ends", [(160, 140, 150, 130), (130, 160, 129, 185), (185, 160, 140, 129)])
+def test_a_shared_block_is_read_through_slots_that_exist(ops, chunked, ends):
+    layer = Layer(ops, Heads(8, 8, 32, window=75, chunked=chunked))
+    rows = [[*range(128), *range(200 * i + 128, 200 * i + end)] for i, end in enumerate(ends)]
+    expected = torch.stack([layer.run([(row, 0)])[-1] for row in rows])
+    batch = batch_of([(row, len(row) - 1) for row in rows])
+    table = batch.tables["full"]
+    for start, position in zip(table.starts, batch.positions, strict=True):
+        table.slots[start : start + (position // 75 * 75 if chunked else position - 74)] = -1
+    qkv, rotary = layer.qkv[[row[-1] for row in rows]], ops.rotary(layer.frequencies, batch)
+    assert torch.equal(ops.attention(qkv, rotary, layer.heads, layer.store, batch, **layer.extras), expected)
+
+
+@pytest.mark.parametrize("outputs_only", [False, True])
+def test_gated_attention_without_rotation_matches_the_reference(ops, reference, tolerance, outputs_only):
+    heads, qkv = Heads(6, 2, 20, gated=True), torch.randn(100, 16 * 20)
+    batch = batch_of([(range(70), 0), (range(70, 100), 0)], [3, 69, 99])
+    got, expected = (
+        o.attention(qkv, None, heads, o.allocate_slots(heads, 100), batch, outputs_only=outputs_only)
+        for o in (ops, reference)
+    )
+    assert_close(got, expected, atol=tolerance, rtol=0)
 
 
 def test_copied_slots_attend_like_their_source(ops):
