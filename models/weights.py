@@ -90,6 +90,9 @@ class DummyWeights:
 
     _PERIOD = 65_521  # drawing every number would take longer than loading; a prime keeps rows distinct
     _SPREAD = 0.02
+    # Random attention averages tokens. At full strength it makes them all alike within a few layers,
+    # and then they all choose the same experts, which is much less work than a trained model's.
+    _ATTENTION_SPREAD = _SPREAD / 32
     _E2M1_SPREAD = 2.9  # of its sixteen values
 
     def __init__(self, device: torch.device) -> None:
@@ -103,7 +106,8 @@ class DummyWeights:
 
     def matrix(self, name: str, shape: Shape, encoding: Encoding | None) -> Matrix:
         generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-        noise, spread = torch.randn(self._PERIOD, generator=generator), self._SPREAD
+        noise = torch.randn(self._PERIOD, generator=generator)
+        spread = self._ATTENTION_SPREAD if name.endswith("o_proj.weight") else self._SPREAD
         if encoding is None:
             return self._tiled((spread * noise).bfloat16(), shape)
         groups = (*shape[:-1], -(-shape[-1] // GROUP[encoding]))

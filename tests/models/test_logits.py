@@ -1,14 +1,17 @@
 """Our models beside transformers'."""
 
+import weakref
+
 import numpy as np
 import pytest
 from torch.testing import assert_close
 
 from radixserve import LLM, SamplingParams
+from radixserve.models.layers import Parts
 from radixserve.ops.cpu import _core
 from radixserve.ops.select import select_ops
-from tests.checkpoints import FAMILIES, FULL, LINEAR, SLIDING, layers, random_model, save
-from tests.models.logits import logits_of, our_logits, their_logits, two_shards_logits
+from tests.checkpoints import FAMILIES, FULL, LINEAR, SLIDING, VOCAB, layers, random_model, save
+from tests.models.logits import load, logits_of, our_logits, their_logits, two_shards_logits
 
 MIXTURES = ["gpt-oss", "qwen3-next", "qwen3.5-moe", "qwen3-moe", "llama4"]
 
@@ -30,6 +33,27 @@ def test_logits_match_transformers(tiny, family, dtype, worst, mean, kernels):
 def test_two_shards_give_the_whole_models_logits(tiny, family):
     for logits in two_shards_logits(tiny(family)):
         assert_close(logits, their_logits(tiny(family)), atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_step_holds_no_more_than_its_activations_and_makes_each_rotary_table_once(tiny, family):
+    ops, made, alive, widths = select_ops("cpu", "float32", "reference", 1), [], [], []
+
+    def watch(operation):
+        def watched(*args, **options):
+            result = operation(*args, **options)
+            made.append(operation.__name__)
+            alive.append(weakref.ref(result))
+            widths.append(sum(x().shape[1] for x in alive if x() is not None and x().shape[1] != VOCAB))
+            return result
+
+        return watched
+
+    for name in ("embed", "rotary", "linear", "attention", "delta_net", "experts", "add_normed"):
+        setattr(ops, name, watch(getattr(ops, name)))
+    our_logits(tiny(family), ops)
+    assert max(widths) <= load(tiny(family), Parts(ops)).activations < 4 * max(widths)
+    assert made.count("rotary") == made.count("embed") * (1 + (family == "gemma3"))
 
 
 def yarn(**settings):

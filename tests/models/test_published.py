@@ -149,3 +149,21 @@ def test_dummy_weights_give_logits_of_a_usual_size(checkpoint, name):
     logits = our_logits(checkpoint(name), select_ops("cpu", "bfloat16", "auto", 1), weights=DummyWeights(CPU))
     assert 0.05 < logits.std() < 2 and logits.abs().max() < 20
     assert len(logits.argmax(1).unique()) > 20
+
+
+@pytest.mark.parametrize("family", ["gpt-oss", "qwen3-moe", "llama4"])
+def test_dummy_weights_spread_tokens_over_the_experts_of_a_deep_model(tiny, tmp_path, family):
+    busiest = []
+
+    class Watched(ReferenceOps):
+        def experts(self, x, logits, experts, **options):
+            if len(x) == 100:
+                busiest.append(logits.argmax(1).bincount().max())
+            return super().experts(x, logits, experts, **options)
+
+    raw = json.loads((tiny(family) / "config.json").read_text())
+    deep = {"num_hidden_layers": 6, "layer_types": None, "no_rope_layers": None, "moe_layers": [5]}
+    wide = {"hidden_size": 512, "head_dim": 128, "num_local_experts": 8, "num_experts": 8}
+    (tmp_path / "config.json").write_text(json.dumps(raw | deep | wide))
+    our_logits(tmp_path, Watched(CPU, torch.float32), weights=DummyWeights(CPU))
+    assert max(busiest) < 35
