@@ -1,5 +1,6 @@
 """Cuts and joins matrices of [..., outputs, inputs], whether they are quantized or not."""
 
+import itertools
 from collections.abc import Callable, Iterator
 
 import torch
@@ -61,8 +62,8 @@ def join(matrices: list[Matrix]) -> Matrix:
 def stack(matrices: Iterator[Matrix], count: int) -> Matrix:
     """Takes them one at a time, so that they are never all held twice."""
     first = next(matrices)
-    result = apply(lambda x: x.repeat(count, 1, 1), first)
-    for position, matrix in enumerate(matrices, 1):
+    result = apply(lambda x: x.new_empty(count, *x.shape), first)
+    for position, matrix in enumerate(itertools.chain([first], matrices)):
         if isinstance(result, Quantized) and isinstance(matrix, Quantized):
             result.data[position], result.scales[position] = matrix.data, matrix.scales
         elif isinstance(result, Tensor):

@@ -48,9 +48,8 @@ class ExpertLinear(Linear):
             return matrices.stack((self._expert(weights, expert) for expert in range(count)), count)
         outputs, parts = self._fused_rows()
         if self._m.transposed and not self._encoding:
-            fused: Matrix = matrices.plain(
-                weights.matrix(self._fused, (count, self._inputs, outputs), None)
-            ).mT
+            fused = weights.matrix(self._fused, (count, self._inputs, outputs), None)
+            fused = matrices.plain(fused).mT
         else:
             fused = weights.matrix(self._fused, (count, outputs, self._inputs), self._encoding)
         return matrices.join([self._placed(fused, rows) for rows in parts])
