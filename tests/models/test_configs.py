@@ -179,11 +179,15 @@ def test_shards_that_would_split_a_head_are_refused(tmp_path, family):
         build(tmp_path, tiny_raw(family), shard=Shard(0, 3))
 
 
-def test_reading_a_config_needs_no_torch(tiny):
-    code = f"""
+def test_reading_a_config_needs_no_torch(shared, tmp_path):
+    for name in BILLIONS:
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "config.json").write_text(json.dumps(published(shared, name)))
+    code = """
 import pathlib, sys
 sys.modules["torch"] = None
 from radixserve.models.config import load_config
-print(load_config(pathlib.Path({str(tiny("gpt-oss"))!r})).vocab)
+print(len([load_config(folder) for folder in pathlib.Path(sys.argv[1]).iterdir()]))
 """
-    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "261\n"
+    done = subprocess.run([sys.executable, "-c", code, tmp_path], capture_output=True, text=True)
+    assert done.stdout == f"{len(BILLIONS)}\n", done.stderr

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
-from radixserve import LoadError
+from radixserve import LLM, LoadError, SamplingParams
 from radixserve.models.config import load_config
 from radixserve.models.decoder import Decoder
 from radixserve.models.layers import Parts, Shard
@@ -18,7 +18,7 @@ from radixserve.models.weights import DummyWeights, Safetensors
 from radixserve.ops.reference import ReferenceOps
 from radixserve.ops.select import select_ops
 from tests.checkpoints import FAMILIES
-from tests.models.logits import load, logits_of, our_logits, two_shards_logits
+from tests.models.logits import TOKENS, load, logits_of, our_logits, two_shards_logits
 from tests.published import WRAPPERS, save_fp8, save_mxfp4, save_wrapped
 
 # Each shard's heads are a whole number of FP8's blocks.
@@ -70,6 +70,15 @@ def checkpoint(tiny, published):
 def test_published_layouts_match_transformers(published, layout, kernels):
     folder, theirs = published(layout)
     assert_close(our_logits(folder, select_ops("cpu", "float32", kernels, 1)), theirs, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_published_layouts_start_and_score_a_prompt(published, layout):
+    folder, theirs = published(layout)
+    llm = LLM(folder, dtype="float32", max_total_tokens=500, chunked_prefill_size=64)
+    (answer,) = llm.generate([TOKENS.tolist()], SamplingParams(max_tokens=1, echo=True, logprobs=0))
+    ours = torch.tensor([entry.logprob for entry in answer.logprobs[1 : len(TOKENS)]])
+    assert_close(ours, theirs.log_softmax(1)[range(len(ours)), TOKENS[1:]], atol=4e-4, rtol=0)
 
 
 @pytest.mark.parametrize("layout", QUANTIZED)
