@@ -10,9 +10,10 @@ from radixserve.errors import LoadError
 from radixserve.ops import host
 from radixserve.ops.base import Forward, Logprobs, Ops
 from radixserve.ops.batch import Batch, Sampling
-from radixserve.ops.cpu import _core, memory, packing
+from radixserve.ops.cpu import _core, memory
+from radixserve.ops.cpu.packing import Packer
 from radixserve.ops.cpu.tape import Recording, Tape
-from radixserve.ops.specs import Activation, Heads, Norm, Packed, Quantized
+from radixserve.ops.specs import Activation, DeltaHeads, DeltaWeights, Experts, Heads, Norm, Packed, Quantized
 
 
 def _address(x: Tensor | None, dtype: torch.dtype = torch.float32) -> int:
@@ -60,8 +61,10 @@ class CpuOps(Ops):
             raise LoadError(f"This processor cannot run --kernels {instruction_set}. It runs: {choices}.")
         self.name = f"{instruction_set} kernels on {threads} threads"
         self.device, self.dtype = torch.device("cpu"), dtype
+        if dtype == torch.float32:  # Quantized weights would otherwise have their rows rounded to bfloat16.
+            instruction_set = instruction_set.removesuffix("_bf16")
         self._core = _core.Core(instruction_set, threads)
-        self._arena = memory.Arena()
+        self._packer = Packer(self._core, dtype)
         self._tape = Tape(self._core)
 
     def free_memory(self) -> int:
@@ -75,10 +78,13 @@ class CpuOps(Ops):
         gated: bool = False,
         activation: Activation = "silu",
     ) -> Packed:
-        assert isinstance(weight, Tensor)
-        return packing.pack(
-            weight, bias, gated, activation, self._core.panel_columns, self.dtype, self._arena
-        )
+        outputs, inputs = weight.shape[-2] // (1 + gated), weight.shape[-1]
+        if bias is not None:
+            bias = self._packer.bias(bias, gated)
+        if isinstance(weight, Quantized):
+            strips = self._packer.quantized(weight, gated)
+            return Packed(strips, bias, inputs, outputs, gated, activation, weight.encoding)
+        return Packed(self._packer.dense(weight, gated), bias, inputs, outputs, gated, activation)
 
     def slot_bytes(self, heads: Heads) -> int:
         return 2 * heads.keys * _padded_dim(heads) * self.dtype.itemsize
@@ -91,6 +97,10 @@ class CpuOps(Ops):
     def copy_slots(self, store: Tensor, source: Tensor, target: Tensor) -> None:
         page = _core.PAGE_SLOTS
         store[target // page, :, target % page] = store[source // page, :, source % page]
+
+    def allocate_states(self, heads: DeltaHeads, count: int) -> Tensor:
+        data = memory.reserve(count * heads.state_size * torch.float32.itemsize)
+        return data.view(torch.float32).view(count, heads.state_size)
 
     def embed(self, table: Packed, batch: Batch, scale: float = 1) -> Tensor:
         token_ids = self._tape.inputs(batch).token_ids
@@ -123,6 +133,44 @@ class CpuOps(Ops):
         self._tape.program.add_normed(
             rows, _address(x), width, _norm(norm), _address(residual), _address(out)
         )
+        self._tape.added()
+        return out
+
+    def experts(
+        self,
+        x: Tensor,
+        logits: Tensor,
+        experts: Experts,
+        *,
+        norm: Norm | None = None,
+        shared: Tensor | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        if not 0 < experts.chosen <= experts.count:
+            raise ValueError(f"A token cannot choose {experts.chosen} of {experts.count} experts.")
+        rows = self._tape.rows(x)
+        out = self._tape.output(rows, experts.down.outputs)
+        self._tape.program.experts(
+            rows, _address(x), _norm(norm), _address(logits), logits.shape[1], experts.count, experts.chosen,
+            _core.Weighting[experts.weighting], _matrix(experts.gate_up), _matrix(experts.down),
+            _address(shared), _address(residual), _address(out),
+        )  # fmt: skip
+        self._tape.added()
+        return out
+
+    def delta_net(
+        self, qkvz: Tensor, ba: Tensor, heads: DeltaHeads, weights: DeltaWeights, store: Tensor, batch: Batch
+    ) -> Tensor:
+        if batch.states is None:
+            raise ValueError("A delta net needs a batch with a state table.")
+        inputs = self._tape.inputs(batch)
+        out = self._tape.output(inputs.positions, heads.values * heads.value_dim)
+        self._tape.program.delta_net(
+            inputs.positions, inputs.sequences, inputs.own_states, inputs.saves, _address(qkvz), _address(ba),
+            (heads.keys, heads.values, heads.key_dim, heads.value_dim, heads.taps),
+            _address(weights.convolution), _address(weights.rate), _address(weights.bias),
+            _norm(weights.norm), _address(store), _address(out),
+        )  # fmt: skip
         self._tape.added()
         return out
 

@@ -16,6 +16,7 @@ class Inputs:
 
     def __init__(self) -> None:
         self.token_ids, self.positions, self.sequences, self.outputs = (_core.Input() for _ in range(4))
+        self.own_states, self.saves = _core.Input(), _core.Input()
         self.tables: defaultdict[str, list[_core.Input]] = defaultdict(
             lambda: [_core.Input(), _core.Input(), _core.Input()]
         )
@@ -27,6 +28,9 @@ class Inputs:
         for pool, table in batch.tables.items():
             inputs += self.tables[pool]
             arrays += [table.starts, table.slots, table.shared]
+        if batch.states:
+            inputs += [self.own_states, self.saves]
+            arrays += [batch.states.own, batch.states.saves]
         self._bound = [np.ascontiguousarray(array, np.int32) for array in arrays]
         for native, array in zip(inputs, self._bound, strict=True):
             native.bind(array.ctypes.data, len(array))

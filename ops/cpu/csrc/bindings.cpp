@@ -44,6 +44,7 @@ struct Program {
 
 using MatrixTuple = std::tuple<uintptr_t, uintptr_t, int, int, Encoding, Activation>;
 using NormTuple = std::tuple<uintptr_t, float>;
+using DeltaHeadsTuple = std::tuple<int, int, int, int, int>;
 using HeadsTuple = std::tuple<int, int, int, int, bool, float, bool, float, int>;
 
 template <class Struct, class Tuple>
@@ -78,11 +79,19 @@ NB_MODULE(_core, m) {
       .value("clamped", Activation::kClamped);
   nb::enum_<Encoding>(m, "Encoding")
       .value("float32", Encoding::kFloat32)
-      .value("bfloat16", Encoding::kBfloat16);
+      .value("bfloat16", Encoding::kBfloat16)
+      .value("mxfp4", Encoding::kMxfp4)
+      .value("fp8", Encoding::kFp8);
+  nb::enum_<Weighting>(m, "Weighting")
+      .value("softmax", Weighting::kSoftmax)
+      .value("renormalised", Weighting::kRenormalised)
+      .value("sigmoid", Weighting::kSigmoid);
+  m.def("column_bytes", column_bytes);
 
   nb::class_<Core>(m, "Core")
       .def(nb::init<const std::string&, int>())
-      .def_prop_ro("panel_columns", [](const Core& core) { return core.kernels->panel_columns; });
+      .def_prop_ro("panel_columns", [](const Core& core) { return core.kernels->panel_columns; })
+      .def_prop_ro("strip_columns", [](const Core& core) { return core.kernels->strip_columns; });
 
   nb::class_<Input>(m, "Input")
       .def(nb::init<>())
@@ -98,6 +107,12 @@ NB_MODULE(_core, m) {
             for (const auto& operation : p.operations) operation();
           },
           nb::call_guard<nb::gil_scoped_release>())
+      .def("pack",
+           [](Program& p, uintptr_t data, uintptr_t scales, Encoding encoding, int inputs, int rows,
+              bool gated, uintptr_t out) {
+             p.add(&Kernels::pack,
+                   {at<uint8_t>(data), at<void>(scales), encoding, inputs, rows, gated, at<uint32_t>(out)});
+           })
       .def("embed", [](Program& p, const Input* token_ids, MatrixTuple table, float scale,
                        uintptr_t out) { p.add(&Kernels::embed, {token_ids, matrix(table), scale, at(out)}); })
       .def(
@@ -115,6 +130,22 @@ NB_MODULE(_core, m) {
            [](Program& p, const Input* rows, uintptr_t x, int width, NormTuple x_norm, uintptr_t residual,
               uintptr_t out) {
              p.add(&Kernels::add_normed, {rows, at(x), width, norm(x_norm), at(residual), at(out)});
+           })
+      .def("experts",
+           [](Program& p, const Input* rows, uintptr_t x, NormTuple x_norm, uintptr_t logits,
+              int logit_columns, int count, int chosen, Weighting weighting, MatrixTuple gate_up,
+              MatrixTuple down, uintptr_t shared, uintptr_t residual, uintptr_t out) {
+             p.add(&Kernels::experts,
+                   {rows, at(x), norm(x_norm), at(logits), logit_columns, count, chosen, weighting,
+                    matrix(gate_up), matrix(down), at(shared), at(residual), at(out)});
+           })
+      .def("delta_net",
+           [](Program& p, const Input* positions, const Input* sequences, const Input* own,
+              const Input* saves, uintptr_t qkvz, uintptr_t ba, DeltaHeadsTuple heads, uintptr_t convolution,
+              uintptr_t rate, uintptr_t bias, NormTuple result_norm, uintptr_t store, uintptr_t out) {
+             p.add(&Kernels::delta_net,
+                   {positions, sequences, own, saves, at(qkvz), at(ba), from<DeltaHeads>(heads),
+                    at(convolution), at(rate), at(bias), norm(result_norm), at(store), at(out)});
            })
       .def("attention",
            [](Program& p, const Input* positions, const Input* sequences, const Input* queries,

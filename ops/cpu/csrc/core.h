@@ -30,10 +30,21 @@ struct Input {
 
 // As in ops/specs.py. With any but kNone, each panel is half gates, half the values that they scale.
 enum class Activation { kNone, kSilu, kGelu, kClamped };
-enum class Encoding { kFloat32, kBfloat16 };
+enum class Encoding { kFloat32, kBfloat16, kMxfp4, kFp8 };
+enum class Weighting { kSoftmax, kRenormalised, kSigmoid };
+
+// The inputs that share a scale in mxfp4, and in fp8. Both are padded with zeros to whole groups.
+constexpr int kGroupInputs = 32, kBlockInputs = 128;
+
+// The size of one column of a quantized weight, with its scales.
+constexpr int column_bytes(Encoding encoding, int inputs) {
+  return round_up(inputs, kGroupInputs) / (encoding == Encoding::kMxfp4 ? 2 : 1) +
+         4 * ceil_div(inputs, kBlockInputs);
+}
 
 // A weight in panels: [panels, words, panel columns] of 32-bit words. A word is one float32, or
 // two bfloat16 from neighbouring inputs. Words are padded with zeros to whole steps.
+// encodings.h has the quantized layouts. Experts' weights follow each other, and so do their biases.
 struct Matrix {
   const uint32_t* panels;
   const float* bias;  // in the panels' column order, or null
@@ -45,6 +56,16 @@ struct Matrix {
 struct Norm {
   const float* weight;  // null for no norm
   float eps;
+};
+
+// One matrix of a Quantized in ops/specs.py.
+struct PackArgs {
+  const uint8_t* data;
+  const void* scales;
+  Encoding encoding;
+  int inputs, rows;
+  bool gated;
+  uint32_t* out;  // zeroed
 };
 
 struct EmbedArgs {
@@ -85,6 +106,42 @@ struct AddNormedArgs {
   Norm norm;
   const float* residual;
   float* out;
+};
+
+struct ExpertsArgs {
+  const Input* rows;  // only its size is read
+  const float* x;     // [rows, down.outputs], like shared, the residual and the result
+  Norm norm;
+  const float* logits;  // [rows, logit_columns]: the experts', and perhaps the shared expert's gate
+  int logit_columns, count, chosen;
+  Weighting weighting;
+  Matrix gate_up, down;
+  const float *shared, *residual;  // either may be null
+  float* out;
+};
+
+// As in ops/specs.py.
+struct DeltaHeads {
+  int keys, values, key_dim, value_dim, taps;
+
+  int channels() const { return 2 * keys * key_dim + values * value_dim; }
+  size_t matrices_size() const { return size_t(values) * key_dim * value_dim; }
+  size_t state_size() const { return matrices_size() + (taps - 1) * channels(); }
+};
+
+struct DeltaNetArgs {
+  const Input* positions;  // [tokens]
+  const Input* sequences;  // [tokens]
+  const Input* own;        // [sequences]
+  const Input* saves;      // [tokens]
+  const float* qkvz;       // [tokens, heads.channels() + values * value_dim]
+  const float* ba;         // [tokens, 2, values]
+  DeltaHeads heads;
+  const float* convolution;  // [taps, channels]
+  const float *rate, *bias;  // [values]
+  Norm norm;
+  float* store;  // [states, heads.state_size()]
+  float* out;    // [tokens, values, value_dim]
 };
 
 // As in ops/specs.py.
@@ -141,12 +198,15 @@ struct LogprobsArgs {
 
 // kernels.cpp is compiled once for each instruction set, and each build fills one of these.
 struct Kernels {
-  int panel_columns;
+  int panel_columns, strip_columns;
+  void (*pack)(Threads&, const PackArgs&);
   void (*embed)(Threads&, const EmbedArgs&);
   void (*rotary)(Threads&, const RotaryArgs&);
   void (*gather)(Threads&, const GatherArgs&);
   void (*linear)(Threads&, const LinearArgs&);
   void (*add_normed)(Threads&, const AddNormedArgs&);
+  void (*experts)(Threads&, const ExpertsArgs&);
+  void (*delta_net)(Threads&, const DeltaNetArgs&);
   void (*attention)(Threads&, const AttentionArgs&);
   void (*sample)(Threads&, const SampleArgs&);
   void (*logprobs)(Threads&, const LogprobsArgs&);

@@ -5,17 +5,20 @@
 
 namespace radixserve::ISA {
 
+INLINE float sum_of_squares(const float* x, int width) {
+  Vec squares{};
+  for (int i = 0; i < width; i += kLanes) {
+    const Vec v = load_first(x + i, width - i);
+    squares = fma(v, v, squares);
+  }
+  return sum_across(squares)[0];
+}
+
 // Reads a row through a norm, or as it is if there is none. Past its end, it reads as zeros.
 class NormedRow {
  public:
   NormedRow(const float* x, int width, const Norm& norm) : x_(x), weight_(norm.weight), width_(width) {
-    if (!weight_) return;
-    Vec squares{};
-    for (int i = 0; i < width; i += kLanes) {
-      const Vec v = load_first(x + i, width - i);
-      squares = fma(v, v, squares);
-    }
-    scale_ = 1 / std::sqrt(sum_across(squares)[0] / width + norm.eps);
+    if (weight_) scale_ = 1 / std::sqrt(sum_of_squares(x, width) / width + norm.eps);
   }
 
   INLINE Vec at(int i) const {

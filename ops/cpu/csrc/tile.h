@@ -13,6 +13,8 @@ constexpr int kPanel = 2 * kLanes;
 constexpr int kTileRows = 6;
 // Fewer rows take more panels, to keep enough independent sums in flight.
 constexpr int kTilePanels = 4;
+// The columns of one task.
+constexpr int kStrip = kTilePanels * kPanel;
 
 // How weights, keys and values are stored, and the form in which rows are multiplied with them.
 template <bool kBf16>
@@ -46,16 +48,6 @@ struct Product {
   size_t sum_stride;
   const Vec* fades = nullptr;  // one for each row
 };
-
-template <int N>
-using Constant = std::integral_constant<int, N>;
-
-// Calls body(0) to body(N - 1) with constants, which lets an array indexed by them live in registers.
-template <int N, class Body>
-INLINE void unrolled(const Body& body) {
-  [&]<int... I>(std::integer_sequence<int, I...>)
-      ALWAYS_INLINE { (body(Constant<I>{}), ...); }(std::make_integer_sequence<int, N>{});
-}
 
 // Makes the compiler load through a pointer again, where it would hold on to what it loaded before.
 // A tile has no register to spare.
@@ -100,9 +92,9 @@ __attribute__((noinline)) void multiply_tile(const Product& p, int first, Fetch&
   unrolled<R * C>([&](auto i) ALWAYS_INLINE { store(home(i), sums[i]); });
 }
 
-constexpr int tile_panels(int rows) {
+constexpr int tile_panels(int rows, int accumulators = kAccumulators) {
   int panels = kTilePanels;
-  while (2 * panels * rows > kAccumulators) panels /= 2;
+  while (2 * panels * rows > accumulators) panels /= 2;
   return panels;
 }
 

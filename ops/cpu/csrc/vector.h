@@ -21,6 +21,7 @@
 #define ALWAYS_INLINE __attribute__((always_inline))
 #define INLINE inline ALWAYS_INLINE
 #define UNROLL _Pragma("GCC unroll 32")
+#define ROLLED _Pragma("GCC unroll 1")
 
 namespace radixserve::ISA {
 
@@ -28,7 +29,18 @@ constexpr int kLanes = LANES;
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Bytes = uint8_t __attribute__((vector_size(4 * kLanes)));
 using Lanes = std::make_integer_sequence<int, kLanes>;
+
+template <int N>
+using Constant = std::integral_constant<int, N>;
+
+// Calls body(0) to body(N - 1) with constants, which lets an array indexed by them live in registers.
+template <int N, class Body>
+INLINE void unrolled(const Body& body) {
+  [&]<int... I>(std::integer_sequence<int, I...>)
+      ALWAYS_INLINE { (body(Constant<I>{}), ...); }(std::make_integer_sequence<int, N>{});
+}
 
 template <class V = Vec>
 INLINE V load(const void* from) {
@@ -66,6 +78,57 @@ INLINE Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
 INLINE Vec max(Vec a, Vec b) { return vmaxq_f32(a, b); }
 INLINE Words gather_quads(const uint32_t* const* rows, int at) { return load<Words>(rows[0] + at); }
 #endif
+
+// Within each 16 bytes: `look_up` is table[index], for indices below 16, and `interleave` takes bytes from
+// low and high in turn. `subtract_halves` works on unsigned 16-bit numbers, and stops at zero.
+#if LANES == 16
+INLINE Bytes look_up(Bytes table, Bytes index) {
+  return (Bytes)_mm512_shuffle_epi8((__m512i)table, (__m512i)index);
+}
+INLINE void interleave(Bytes low, Bytes high, Words& first, Words& second) {
+  first = (Words)_mm512_unpacklo_epi8((__m512i)low, (__m512i)high);
+  second = (Words)_mm512_unpackhi_epi8((__m512i)low, (__m512i)high);
+}
+INLINE Words subtract_halves(Words a, Words b) { return (Words)_mm512_subs_epu16((__m512i)a, (__m512i)b); }
+#elif LANES == 8
+INLINE Bytes look_up(Bytes table, Bytes index) {
+  return (Bytes)_mm256_shuffle_epi8((__m256i)table, (__m256i)index);
+}
+INLINE void interleave(Bytes low, Bytes high, Words& first, Words& second) {
+  first = (Words)_mm256_unpacklo_epi8((__m256i)low, (__m256i)high);
+  second = (Words)_mm256_unpackhi_epi8((__m256i)low, (__m256i)high);
+}
+INLINE Words subtract_halves(Words a, Words b) { return (Words)_mm256_subs_epu16((__m256i)a, (__m256i)b); }
+#else
+INLINE Bytes look_up(Bytes table, Bytes index) { return vqtbl1q_u8(table, index); }
+INLINE void interleave(Bytes low, Bytes high, Words& first, Words& second) {
+  first = (Words)vzip1q_u8(low, high), second = (Words)vzip2q_u8(low, high);
+}
+INLINE Words subtract_halves(Words a, Words b) { return (Words)vqsubq_u16((uint16x8_t)a, (uint16x8_t)b); }
+#endif
+
+// While one lives, this thread takes denormal numbers for zero.
+class FlushDenormals {
+ public:
+  FlushDenormals() { set_mode(before_ | kFlush); }
+  ~FlushDenormals() { set_mode(before_); }
+
+ private:
+#if defined(__aarch64__)
+  static constexpr uint64_t kFlush = 1 << 24;
+  static uint64_t mode() {
+    uint64_t bits;
+    asm volatile("mrs %0, fpcr" : "=r"(bits));
+    return bits;
+  }
+  static void set_mode(uint64_t bits) { asm volatile("msr fpcr, %0" : : "r"(bits) : "memory"); }
+#else
+  static constexpr uint64_t kFlush = _MM_FLUSH_ZERO_ON | _MM_DENORMALS_ZERO_ON;
+  static uint64_t mode() { return _mm_getcsr(); }
+  static void set_mode(uint64_t bits) { _mm_setcsr(bits); }
+#endif
+  const uint64_t before_ = mode();
+};
 
 #ifdef DOT_BF16
 constexpr bool kDotBf16 = true;

@@ -37,6 +37,18 @@ __attribute__((noinline)) inline __m512 dpbf16(__m512 sum, __m512bh a, __m512bh 
   return fmadd((__m512)(x << 16), (__m512)(y << 16), sum);
 }
 
+// These four work within each 16 bytes, so two halves make the whole.
+#define BY_HALVES(name)                                                                         \
+  __attribute__((noinline)) inline __m512i name(__m512i a, __m512i b) {                         \
+    return (__m512i)by_halves((__m512)a, (__m512)b, (__m512)b, [](__m256 x, __m256 y, __m256) { \
+      return (__m256)_mm256_##name((__m256i)x, (__m256i)y);                                     \
+    });                                                                                         \
+  }
+BY_HALVES(shuffle_epi8)
+BY_HALVES(unpacklo_epi8)
+BY_HALVES(unpackhi_epi8)
+BY_HALVES(subs_epu16)
+
 }  // namespace emulated
 
 #undef _mm512_inserti32x4
@@ -45,4 +57,8 @@ __attribute__((noinline)) inline __m512 dpbf16(__m512 sum, __m512bh a, __m512bh 
 #define _mm512_castsi128_si512(part) emulated::insert(__m512i{}, part, 0)
 #define _mm512_inserti32x4 emulated::insert
 #define _mm512_dpbf16_ps emulated::dpbf16
+#define _mm512_shuffle_epi8 emulated::shuffle_epi8
+#define _mm512_unpacklo_epi8 emulated::unpacklo_epi8
+#define _mm512_unpackhi_epi8 emulated::unpackhi_epi8
+#define _mm512_subs_epu16 emulated::subs_epu16
 #define __builtin_cpu_supports(feature) true

@@ -1,0 +1,122 @@
+// The product with a strip of quantized weights.
+//
+// A few rows multiply each word as it is decoded. More rows decode a block once, and share it through
+// the usual tile. Either way an output is one chain over each block, and the blocks' sums are added in
+// ascending order, so a row's bits do not depend on the way taken.
+#pragma once
+
+#include "encodings.h"
+
+namespace radixserve::ISA {
+
+template <class E>
+struct QuantizedProduct {
+  // totals[row][column] = rows @ strip. Rows are in the form of Format<true>.
+  static void run(const uint32_t* rows, size_t row_stride, int count, const uint32_t* strip, int inputs,
+                  float* totals) {
+    std::fill_n(totals, count * kStrip, 0.f);
+    for (int first = 0; first < inputs; first += kBlockInputs, strip += kBlockWords) {
+      const int groups = ceil_div(std::min(kBlockInputs, inputs - first), kGroupInputs);
+      const QuantizedProduct block{rows + Decoded::row_words(first), row_stride, strip, groups, totals};
+      if (count > kFusedRows) block.multiply_decoded(count);
+      unrolled<kFusedRows>([&](auto i) {
+        if (count == i + 1) block.template multiply_fused<i + 1>();
+      });
+    }
+  }
+
+  const uint32_t* rows;
+  size_t row_stride;
+  const uint32_t* block;
+  int groups;
+  float* totals;
+
+ private:
+  // Where the tile would widen bfloat16 for every few rows, it is widened once.
+  using Decoded = Format<kDotBf16>;
+  static constexpr int kParts = Decoded::row_words(2);
+  // Decoding takes a third of the registers.
+  static constexpr int kFusedSums = kAccumulators * 2 / 3, kFusedRows = 4;
+  static constexpr size_t kBlockWords = strip_words<E>(kBlockInputs);
+  static constexpr size_t kAheadWords = 1024;
+
+  // Calls use(word, panel, left columns, right columns) for P panels, word by word.
+  template <int P, class Use>
+  INLINE void decode(int first_panel, const Use& use) const {
+    constexpr int kGroupWords = kGroupInputs / 2;
+    const uint32_t* unit = block + kStrip + first_panel * kLanes;
+    prefetch<P * kPanel>(block + first_panel * kPanel + kAheadWords);
+    for (int group = 0; group < groups; ++group) {
+      Words scales[2 * P];
+      unrolled<2 * P>([&](auto c) ALWAYS_INLINE {
+        scales[c] = E::group_scale(load<Words>(block + first_panel * kPanel + c * kLanes), group);
+      });
+      ROLLED for (int word = group * kGroupWords; word < (group + 1) * kGroupWords; word += E::kUnitWords) {
+        prefetch<P * kLanes>(unit + kAheadWords);
+        unrolled<P * E::kUnitWords>([&](auto i) ALWAYS_INLINE {
+          constexpr int panel = i / E::kUnitWords, within = i % E::kUnitWords;
+          Words left, right;
+          E::decode(load<Bytes>(unit + panel * kLanes), within, scales + 2 * panel, left, right);
+          unrolled<kParts>([&](auto part) ALWAYS_INLINE {
+            const auto widen = [&](Words v) ALWAYS_INLINE {
+              return kParts == 1 ? (Vec)v : part ? second_of_pairs(v) : first_of_pairs(v);
+            };
+            use(size_t(word + within) * kParts + part, Constant<panel>{}, widen(left), widen(right));
+          });
+        });
+        unit += kTilePanels * kLanes;
+      }
+    }
+  }
+
+  INLINE void add_to_total(int row, int column, Vec sum) const {
+    float* total = totals + row * kStrip + column;
+    store(total, fma(sum, E::block_scale(block + column), load(total)));
+  }
+
+  template <int R>
+  __attribute__((noinline)) void multiply_fused() const {
+    constexpr int P = tile_panels(R, kFusedSums), C = 2 * P;
+    ROLLED for (int first = 0; first < kTilePanels; first += P) {
+      Vec sums[R * C] = {};
+      decode<P>(first, [&](size_t word, auto panel, Vec left, Vec right) ALWAYS_INLINE {
+        unrolled<R>([&](auto r) ALWAYS_INLINE {
+          accumulate<kDotBf16>(rows + r * row_stride + word, left, right, sums[r * C + 2 * panel],
+                               sums[r * C + 2 * panel + 1]);
+        });
+      });
+      unrolled<R * C>([&](auto i)
+                          ALWAYS_INLINE { add_to_total(i / C, first * kPanel + i % C * kLanes, sums[i]); });
+    }
+  }
+
+  // Only the panels of one tile are decoded at a time, so that they stay in the first-level cache.
+  __attribute__((noinline)) void multiply_decoded(int count) const {
+    constexpr int P = tile_panels(kTileRows);
+    alignas(64) uint32_t panels[P][Decoded::words(kBlockInputs) * kPanel];
+    alignas(64) float sums[kTileRows][P * kPanel];
+    Product p{nullptr, row_stride, panels[0], std::size(panels[0]), Decoded::words(groups * kGroupInputs),
+              sums[0], P * kPanel};
+    // Between them, the tiles fetch the next block.
+    const uint32_t* next = block + kBlockWords;
+    const int lines = ceil_div(kBlockWords / kLineWords, ceil_div(count, kTileRows) * kTilePanels / P);
+    FetchList nothing{};
+    ROLLED for (int first = 0; first < kTilePanels; first += P) {
+      decode<P>(first, [&](size_t word, int panel, Vec left, Vec right) ALWAYS_INLINE {
+        store(panels[panel] + word * kPanel, left);
+        store(panels[panel] + word * kPanel + kLanes, right);
+      });
+      for_each_tile(0, count, [&]<int R>(int row) {
+        ROLLED for (int i = 0; i < lines; ++i, next += kLineWords) prefetch<kLineWords>(next);
+        p.rows = rows + row * row_stride;
+        multiply_tile<Decoded, R, P>(p, 0, nothing);
+        ROLLED for (int r = 0; r < R; ++r) {
+          for (int c = 0; c < P * kPanel; c += kLanes)
+            add_to_total(row + r, first * kPanel + c, load(sums[r] + c));
+        }
+      });
+    }
+  }
+};
+
+}  // namespace radixserve::ISA
