@@ -15,12 +15,17 @@ from radixserve.ops.cuda.device import Gpu, Interpreter
 from radixserve.ops.cuda.inputs import EMPTY_BATCH, Backends, Inputs
 from radixserve.ops.cuda.kernels import INTERPRETED
 from radixserve.ops.cuda.kernels.activation import scale_by_gates
+from radixserve.ops.cuda.kernels.delta_chunks import advance_runs
+from radixserve.ops.cuda.kernels.delta_step import advance_singles
 from radixserve.ops.cuda.kernels.embed import embed
+from radixserve.ops.cuda.kernels.experts import mix_experts
 from radixserve.ops.cuda.kernels.linear import matmul, matvec
 from radixserve.ops.cuda.kernels.norm import normed
+from radixserve.ops.cuda.kernels.product import product
+from radixserve.ops.cuda.kernels.quantized import rearrange
 from radixserve.ops.cuda.kernels.rotate import rotate_and_store
 from radixserve.ops.cuda.kernels.sample import sample
-from radixserve.ops.specs import Activation, Heads, Norm, Packed, Quantized
+from radixserve.ops.specs import Activation, DeltaHeads, DeltaWeights, Experts, Heads, Norm, Packed, Quantized
 
 # Sequences. A decoding step is padded to the next, and a larger one runs without a graph.
 GRAPH_SIZES = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 513, 32)]
@@ -70,10 +75,12 @@ class CudaOps(Ops):
         gated: bool = False,
         activation: Activation = "silu",
     ) -> Packed:
-        assert isinstance(weight, Tensor)
         outputs, inputs = weight.shape[-2] // (1 + gated), weight.shape[-1]
         if bias is not None:
             bias = bias.to(self.device).to(self.dtype).contiguous()
+        if isinstance(weight, Quantized):
+            data, scales = rearrange(weight, self.device)
+            return Packed(data, bias, inputs, outputs, gated, activation, weight.encoding, scales)
         weight = weight.to(self.device).to(self.dtype).contiguous()
         return Packed(weight, bias, inputs, outputs, gated, activation)
 
@@ -88,10 +95,36 @@ class CudaOps(Ops):
     def linear(
         self, x: Tensor, weight: Packed, *, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
+        if weight.encoding:
+            return product(normed(x, norm), weight, residual)
         return (matvec if len(x) == 1 else matmul)(x, weight, norm, residual)
 
     def add_normed(self, x: Tensor, norm: Norm, residual: Tensor) -> Tensor:
         return normed(x, norm, residual)
+
+    def experts(
+        self,
+        x: Tensor,
+        logits: Tensor,
+        experts: Experts,
+        *,
+        norm: Norm | None = None,
+        shared: Tensor | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        return mix_experts(normed(x, norm), logits, experts, shared, residual)
+
+    def delta_net(
+        self, qkvz: Tensor, ba: Tensor, heads: DeltaHeads, weights: DeltaWeights, store: Tensor, batch: Batch
+    ) -> Tensor:
+        inputs, out = self._inputs(batch), qkvz.new_empty(len(qkvz), heads.values * heads.value_dim)
+        plan, layer = inputs.states(), (qkvz, ba, heads, weights, store, inputs.positions)
+        if len(plan.singles):
+            advance_singles(*layer, plan.singles, out)
+        # The rehearsal of the largest step has no runs, but a launch of no programs compiles too.
+        if len(plan.runs) or (batch is EMPTY_BATCH and inputs is self._ungraphed):
+            advance_runs(*layer, plan, out)
+        return out
 
     def attention(
         self,

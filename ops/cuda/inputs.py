@@ -6,10 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from radixserve.ops.batch import Batch, Ints, SlotTable
+from radixserve.ops.batch import Batch, Ints, SlotTable, StateTable
 from radixserve.ops.cuda import flashinfer
 from radixserve.ops.cuda.attention import GRAPH_WORDS, Attention
 from radixserve.ops.cuda.device import Gpu
+from radixserve.ops.cuda.states import StatePlan, plan_states
 from radixserve.ops.specs import Heads
 
 _NONE: Ints = np.empty(0, np.int32)
@@ -17,8 +18,8 @@ EMPTY_BATCH = Batch(_NONE, _NONE, _NONE, _NONE, {})
 _EMPTY_TABLE = SlotTable(np.zeros(1, np.int32), _NONE, _NONE)
 
 
-def _padded(array: Ints, count: int) -> Ints:
-    return np.concatenate([array, np.zeros(count, np.int32)])
+def _padded(array: Ints, count: int, value: int = 0) -> Ints:
+    return np.concatenate([array, np.full(count, value, np.int32)])
 
 
 class Backends:
@@ -48,7 +49,11 @@ class Inputs:
     def __init__(self, gpu: Gpu, backends: Backends, size: int = 0) -> None:
         self.batch = EMPTY_BATCH
         self._gpu, self._backends, self._size = gpu, backends, size
-        self._memory = torch.empty(3 * (size + 4), dtype=torch.int32, device=gpu.device) if size else None
+        self._memory, self._state_memory = (
+            torch.empty(3 * (size + 4), dtype=torch.int32, device=gpu.device) if size else None
+            for _ in range(2)
+        )
+        self._states: StatePlan[Tensor] | None = None
         self._attention: dict[tuple[Heads, bool], Attention] = {}
 
     def bind(self, batch: Batch, tokens: int = 0) -> None:
@@ -66,6 +71,17 @@ class Inputs:
         self.token_ids, self.positions, self.outputs = self._gpu.upload(arrays, into=self._memory)
         for (heads, _), attention in self._attention.items():
             self._plan(attention, heads)
+        if self._states:
+            self._states = self._plan_states()
+
+    def states(self) -> StatePlan[Tensor]:
+        self._states = self._states or self._plan_states()
+        return self._states
+
+    def _plan_states(self) -> StatePlan[Tensor]:
+        table = self.batch.states or StateTable(_NONE, _NONE)
+        table = StateTable(_padded(table.own, self._padding, -1), _padded(table.saves, self._padding, -1))
+        return StatePlan(*self._gpu.upload(plan_states(self._whole, table), into=self._state_memory))
 
     def attention(self, heads: Heads, sinks: bool) -> Attention:
         if (heads, sinks) not in self._attention:

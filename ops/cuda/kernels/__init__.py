@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import triton
+import triton.language as tl
 
 # With TRITON_INTERPRET=1, Triton runs kernels on CPU tensors, slowly. That is how they are checked in CI.
 # It pays by the program, so some kernels give it larger blocks.
@@ -17,3 +18,14 @@ jit: Callable[[Callable[..., Any]], Any] = triton.jit
 # For a kernel with a `count` argument. Triton would compile one more for 1, and one for multiples of 16.
 jit_counting: Callable[[Callable[..., Any]], Any] = triton.jit(do_not_specialize=["count"])
 power_of_2: Callable[[int], int] = triton.next_power_of_2
+
+EXACT = tl.constexpr("ieee")
+WIDEN = tl.constexpr(INTERPRETED)  # The interpreter would multiply bfloat16's bits as integers.
+
+
+@jit
+def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor, PRECISION: tl.constexpr = EXACT) -> tl.tensor:
+    """sums + a @ b. The precision applies to float32 alone."""
+    if WIDEN:
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, sums, input_precision=PRECISION)

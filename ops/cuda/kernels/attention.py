@@ -8,7 +8,7 @@ import math
 import triton.language as tl
 from torch import Tensor
 
-from radixserve.ops.cuda.kernels import INTERPRETED, jit, power_of_2
+from radixserve.ops.cuda.kernels import dot, jit, power_of_2
 from radixserve.ops.specs import Heads
 
 # Query heads in a tile: the height of one Hopper matrix instruction. At this height a block of keys
@@ -22,14 +22,6 @@ MERGE_PARTS = 16
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 LOWEST = tl.constexpr(-1e30)  # Unlike -inf, it can be subtracted from itself.
-WIDEN = tl.constexpr(INTERPRETED)  # The interpreter would multiply bfloat16's bits as integers.
-
-
-@jit
-def _dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
-    if WIDEN:
-        a, b = a.to(tl.float32), b.to(tl.float32)
-    return tl.dot(a, b, sums, input_precision="ieee")
 
 
 @jit
@@ -76,7 +68,7 @@ def _attend(
             slot = tl.load(slots + start + key, key < high, 0).to(tl.int64)
             entry = store + (slot * 2 * KEYS + key_head)[:, None] * DIM + d
             stored = (key < high)[:, None] & (d < DIM)
-            scores = _dot(q, tl.trans(tl.load(entry, stored, 0)), None) * (SCALE * LOG2_E)
+            scores = dot(q, tl.trans(tl.load(entry, stored, 0)), None) * (SCALE * LOG2_E)
             visible = key[None, :] <= tl.minimum(position, high - 1)
             if WINDOW:
                 visible &= key[None, :] >= oldest
@@ -84,7 +76,7 @@ def _attend(
             higher = tl.maximum(peak, tl.max(scores, 1))
             weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
             peak, total = higher, total * fade + tl.sum(weights, 1)
-            sums = _dot(weights.to(q.dtype), tl.load(entry + KEYS * DIM, stored, 0), sums * fade[:, None])
+            sums = dot(weights.to(q.dtype), tl.load(entry + KEYS * DIM, stored, 0), sums * fade[:, None])
 
         total = tl.maximum(total, 1.0)  # It is less only for a query that saw none of these keys.
         at = result.to(tl.int64) * KEYS * GROUP + head

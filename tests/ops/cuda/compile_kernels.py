@@ -17,46 +17,123 @@ from triton.backends.compiler import GPUTarget
 
 from benchmark.shapes import SHAPES
 from radixserve.ops import cuda
+from radixserve.ops.batch import StateTable
 from radixserve.ops.cuda.device import Interpreter
-from radixserve.ops.specs import Heads, Norm, Packed
-from tests.ops.rigs import Layer, batch_of, sampling
+from radixserve.ops.cuda.kernels.activation import join_halves
+from radixserve.ops.specs import DeltaHeads, Experts, Heads, Norm, Packed
+from tests.ops.cuda.rigs import delta_weights
+from tests.ops.rigs import Layer, batch_of, ints, sampling
 
 target, compiled, run = GPUTarget("cuda", int(sys.argv[1]), 32), {}, triton.JITFunction.run
 
 
 def compile_only(function, *args, warmup, **kwargs):
     kernel = run(function, *args, warmup=True, **kwargs)
-    compiled[kernel.hash] = kernel
+    compiled[kernel.hash] = kernel, ops.dtype
 
 
-def attention(heads, dtype=torch.bfloat16):
-    layer = Layer(cuda.CudaOps(dtype, "triton", graphs=False), heads, slots=300)
-    layer.qkv = layer.qkv.to(dtype).repeat(1, 1 + heads.gated)
-    layer.run([(range(300), 0)])
+def empty(*shape, dtype=None):
+    """No kernel runs, so one number of memory will do."""
+    return torch.empty(1, dtype=dtype or ops.dtype).expand(shape)
 
 
-def model(shape):
-    ops, batch = cuda.CudaOps(torch.bfloat16, "triton", graphs=False), batch_of([(range(2), 0)])
-    hidden, wide, vocab = shape["hidden_size"], shape["intermediate_size"], shape["vocab_size"]
-    heads = Heads(shape["num_attention_heads"], shape["num_key_value_heads"], shape["head_dim"])
+def rows(count, width):
+    return torch.zeros(count, width, dtype=ops.dtype)
+
+
+def packed(inputs, outputs, activation=None, encoding=None, experts=1):
+    """As in gpt-oss, mxfp4 comes with biases."""
+    gated = activation is not None
+    data, scales = {
+        None: (None, None),
+        "fp8": (torch.int8, torch.float32),
+        "mxfp4": (torch.int8, torch.int32),
+    }[encoding]
+    bias, scales = empty(1) if encoding == "mxfp4" else None, scales and empty(1, dtype=scales)
+    weight = empty(experts, 1, dtype=data)
+    return Packed(weight, bias, inputs, outputs, gated, activation or "silu", encoding, scales)
+
+
+def attention(heads, rotated=True):
+    layer = Layer(ops, heads, slots=300)
+    qkv, batch = layer.qkv.to(ops.dtype).repeat(1, 1 + heads.gated), batch_of([(range(300), 0)])
+    rotary = ops.rotary(layer.frequencies, batch) if rotated else None
+    ops.attention(qkv, rotary, heads, layer.store, batch, **layer.extras)
+
+
+def mlp(hidden, wide, activation="silu", encoding=None, counts=(1,)):
     norm = Norm(torch.ones(hidden), 1e-6)
-
-    def linear(rows, inputs, outputs, gated=False, norm=None):
-        weight = torch.empty(1, 1, dtype=ops.dtype).expand(outputs * (1 + gated), inputs)
-        x, residual = (torch.zeros(rows, width, dtype=ops.dtype) for width in (inputs, outputs))
-        return ops.linear(
-            x, Packed(weight, None, inputs, outputs, gated), norm=norm, residual=None if norm else residual
-        )
-
-    linear(0, hidden, wide, True, norm)
-    linear(1, hidden, wide, True, norm)
-    linear(1, wide, hidden)
-    ops.sample(linear(1, hidden, vocab, norm=norm), sampling(np.zeros(1)))
-    ops.embed(ops.pack(torch.empty(2, hidden)), batch)
-    attention(heads)
+    for count in counts:
+        x = rows(count, hidden)
+        inner = ops.linear(x, packed(hidden, wide, activation, encoding), norm=norm)
+        ops.linear(inner, packed(wide, hidden, None, encoding), residual=x)
+    join_halves(rows(2, 2 * wide), activation)
+    ops.add_normed(x, norm, x)
 
 
-def needs(kernel):
+def dense(shape):
+    hidden, vocab = shape["hidden_size"], shape["vocab_size"]
+    mlp(hidden, shape["intermediate_size"])
+    logits = ops.linear(rows(1, hidden), packed(hidden, vocab), norm=Norm(torch.ones(hidden), 1e-6))
+    ops.sample(logits, sampling(np.zeros(1)))
+    ops.embed(ops.pack(torch.empty(2, hidden)), batch_of([(range(2), 0)]), hidden**0.5)
+    attention(Heads(shape["num_attention_heads"], shape["num_key_value_heads"], shape["head_dim"]))
+
+
+def experts(hidden, wide, count, chosen, weighting, activation="silu", encoding=None, counts=(1, 4096)):
+    weights = packed(hidden, wide, activation, encoding, count), packed(wide, hidden, None, encoding, count)
+    for tokens in counts:
+        x, logits = rows(tokens, hidden), rows(tokens, count + (count >= 256))
+        ops.experts(x, logits, Experts(count, chosen, weighting, *weights), shared=x, residual=x)
+
+
+def delta_net(heads):
+    qkvz, ba = rows(3, heads.channels + heads.values * heads.value_dim), rows(3, 2 * heads.values)
+    batch = batch_of([(range(2), 0), (range(1), 0)])
+    batch.states = StateTable(ints([0, 1]), ints([-1] * 3))
+    ops.delta_net(qkvz, ba, heads, delta_weights(heads, "cpu"), ops.allocate_states(heads, 2), batch)
+
+
+def qwen3():
+    dense(SHAPES["Qwen3-32B"])
+    mlp(5120, 25_600, encoding="fp8", counts=(1, 4096))
+
+
+def gpt_oss():
+    attention(Heads(64, 8, 64, window=128))
+    experts(2880, 2880, 32, 4, "renormalised", "clamped", "mxfp4", (1, 256, 4096))
+
+
+def qwen3_5():
+    attention(Heads(16, 2, 256, gated=True))
+    delta_net(DeltaHeads(16, 32, 128, 128, 4))
+    experts(2048, 512, 256, 8, "renormalised")
+
+
+def others():
+    """Llama 3, Qwen3, Llama 4, Gemma 3 and Qwen3-Next."""
+    dense(SHAPES["Llama-3.1-8B"])
+    dense(SHAPES["Qwen3-0.6B"])
+    attention(Heads(40, 8, 128, window=8192, chunked=True))
+    attention(Heads(40, 8, 128, growth=0.1, growth_period=8192), rotated=False)
+    experts(5120, 8192, 16, 1, "sigmoid", counts=(256,))
+    attention(Heads(4, 1, 256, window=512))
+    mlp(5376, 21_504, "gelu")
+    experts(2048, 512, 512, 10, "softmax", encoding="fp8", counts=(1024,))
+
+
+def quantized():
+    for encoding in ("mxfp4", "fp8"):
+        ops.linear(rows(1, 2880), packed(2880, 2880, encoding=encoding))
+
+
+def float32():
+    attention(Heads(32, 8, 128))
+    delta_net(DeltaHeads(16, 16, 128, 128, 4))
+    experts(2880, 2880, 32, 4, "renormalised", "clamped", "mxfp4", (2,))
+
+
+def needs(kernel, dtype):
     with tempfile.NamedTemporaryFile() as cubin:
         cubin.write(kernel.asm["cubin"])
         cubin.flush()
@@ -67,6 +144,8 @@ def needs(kernel):
     ptx = kernel.asm["ptx"]
     return {
         "name": kernel.name,
+        "float32": dtype == torch.float32,
+        "flushes": bool(re.search(r"mul\S*\.ftz", ptx)),
         "shared": kernel.metadata.shared,
         "registers": registers,
         "spilled": stack,
@@ -83,9 +162,7 @@ triton.runtime.driver.set_active(
         get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target
     )
 )
-for shape in SHAPES.values():
-    model(shape)
-attention(Heads(64, 8, 64, window=128))  # gpt-oss
-attention(Heads(16, 2, 256, gated=True))  # Qwen3-Next
-attention(Heads(32, 8, 128), torch.float32)
-print(json.dumps([needs(kernel) for kernel in compiled.values()]))
+for name in sys.argv[3:]:
+    ops = cuda.CudaOps(torch.float32 if name == "float32" else torch.bfloat16, "triton", graphs=False)
+    globals()[name]()
+print(json.dumps([needs(*each) for each in compiled.values()]))

@@ -47,7 +47,7 @@ class Graph(TorchDispatchMode):
         again = functools.partial(operation, *args, **kwargs or {})
         result = again()
         if "empty" in operation.__name__:
-            self.nodes.append(lambda: result.fill_(torch.nan))
+            self.nodes.append(lambda: result.fill_(torch.nan if result.is_floating_point() else 2**30))
         elif not operation.is_view:
             self.nodes.append(lambda: result.copy_(again()))
         return result

@@ -12,17 +12,32 @@ import pytest
 ROOT = Path(__file__).parents[3]
 
 
-@pytest.mark.parametrize(
-    ("capability", "shared_bytes"), [(90, 227 << 10), (89, 99 << 10)], ids=["H100", "L4"]
-)
-def test_every_kernel_compiles_at_real_shapes(capability, shared_bytes):
-    command = [sys.executable, "-m", "tests.ops.cuda.compile_kernels", str(capability), str(shared_bytes)]
-    env = os.environ | {"TRITON_INTERPRET": "0"}
-    kernels = json.loads(subprocess.check_output(command, cwd=ROOT, env=env))
+SHARED_BYTES = {90: 227 << 10, 89: 99 << 10, 80: 163 << 10}
 
-    source = "".join(file.read_text() for file in (ROOT / "ops/cuda/kernels").glob("*.py"))
-    assert {kernel["name"] for kernel in kernels} == set(re.findall(r"^ +(_\w+)\[", source, re.MULTILINE))
+
+def compiled(capability, *models):
+    arguments = [str(capability), str(SHARED_BYTES[capability]), *models]
+    command, env = [sys.executable, "-m", "tests.ops.cuda.compile_kernels"], {"TRITON_INTERPRET": "0"}
+    kernels = json.loads(subprocess.check_output(command + arguments, cwd=ROOT, env=os.environ | env))
     for kernel in kernels:
-        assert kernel["shared"] <= shared_bytes and kernel["spilled"] <= 64, kernel
-    *bfloat16, _float32 = (kernel for kernel in kernels if kernel["name"] == "_attend")
-    assert all(kernel["tensor_cores"] and kernel["prefetches"] for kernel in bfloat16)
+        assert kernel["shared"] <= SHARED_BYTES[capability], kernel
+        # The delta net's chunks outgrow the registers in float32, which is for checking.
+        assert kernel["spilled"] <= 64 or (kernel["float32"] and kernel["name"] in ("_solve", "_scan")), (
+            kernel
+        )
+        if kernel["name"] in ("_attend", "_product") and not kernel["float32"]:
+            assert kernel["tensor_cores"] and kernel["prefetches"], kernel
+        assert kernel["tensor_cores"] or kernel["name"] not in ("_solve", "_scan"), kernel
+        assert not (kernel["name"] == "_product" and kernel["flushes"]), "weights are decoded as subnormals"
+    return {kernel["name"] for kernel in kernels}
+
+
+@pytest.mark.parametrize("capability", [90, 89], ids=["H100", "L4"])
+def test_every_kernel_compiles_at_real_shapes(capability):
+    source = "".join(file.read_text() for file in (ROOT / "ops/cuda/kernels").glob("*.py"))
+    names = compiled(capability, "gpt_oss", "qwen3_5", "qwen3", "others", "float32")
+    assert names == set(re.findall(r"^ +(_\w+)\[", source, re.MULTILINE))
+
+
+def test_quantized_weights_need_no_fp8_hardware():
+    assert "_product" in compiled(80, "quantized")

@@ -1,0 +1,252 @@
+"""The gated delta net for runs of tokens, a chunk at a time on tensor cores.
+
+A chunk starts from the memory S. Up to its token i, S has decayed by exp(G_i), and each token j has added
+k_j u_j. With D_ij = exp(G_i - G_j) for j <= i, and A_ij = beta_i D_ij k_i.k_j for j < i:
+
+    U = W (V - exp(G) K S), where W = (I + A)^-1 diag(beta)
+    Y = exp(G) Q S + P U, where P_ij = D_ij q_i.k_j
+    S becomes exp(G_last) S + K^T (exp(G_last - G) U)
+
+W and P do not depend on S, so all chunks find theirs at once, and only the rest goes from chunk to chunk.
+"""
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from radixserve.ops.cuda import states
+from radixserve.ops.cuda.kernels import dot, jit, power_of_2
+from radixserve.ops.cuda.kernels.activation import sigmoid
+from radixserve.ops.cuda.kernels.delta_step import gated_norm, log_decay, unit
+from radixserve.ops.specs import DeltaHeads, DeltaWeights
+
+# Columns of a memory are independent. At this many, one prompt's 32 heads keep 128 multiprocessors busy.
+SCAN_COLUMNS = 32
+
+CHUNK, DOUBLINGS = tl.constexpr(states.CHUNK), tl.constexpr(states.CHUNK.bit_length() - 1)
+
+
+@jit
+def _rows(chunk: tl.tensor) -> tl.tensor:
+    """Its tokens as [CHUNK, 1], and which of them are its own."""
+    lane = tl.arange(0, CHUNK)[:, None]
+    return tl.load(chunk).to(tl.int64) + lane, lane < tl.load(chunk + 1)
+
+
+@jit
+def _inputs(
+    qkvz: tl.tensor,
+    before: tl.tensor,  # the inputs before the run's `first` token end here
+    token: tl.tensor,
+    first: tl.tensor,
+    origin: tl.tensor,  # the token that would be at position 0
+    inside: tl.tensor,
+    STRIDE: tl.constexpr,
+    CHANNELS: tl.constexpr,
+) -> tl.tensor:
+    new = tl.load(qkvz + token * STRIDE, inside & (token >= first), 0).to(tl.float32)
+    return new + tl.load(before + (token - first) * CHANNELS, inside & (token < first) & (token >= origin), 0)
+
+
+@jit
+def _convolve(
+    qkvz: tl.tensor,
+    filters: tl.tensor,
+    recent: tl.tensor,  # [runs, taps - 1, channels]: a copy, since the last chunk overwrites the state's
+    memory_ends: tl.tensor,
+    positions: tl.tensor,
+    chunks: tl.tensor,
+    runs: tl.tensor,
+    owns: tl.tensor,
+    mixed: tl.tensor,
+    STRIDE: tl.constexpr,
+    SIZE: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    KEYS: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    TAPS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """A program takes one chunk of a query, key or value head."""
+    chunk, head, d = chunks + 4 * tl.program_id(0), tl.program_id(1), tl.arange(0, COLUMNS)[None, :]
+    channel = head * KEY_DIM + tl.maximum(head - 2 * KEYS, 0) * (VALUE_DIM - KEY_DIM) + d
+    inside = d < tl.where(head < 2 * KEYS, KEY_DIM, VALUE_DIM)
+    save, run = tl.load(chunk + 2), tl.load(chunk + 3)
+    first = tl.load(chunks + 4 * tl.load(runs + 2 * run))
+    sources = (qkvz + channel, recent + (run + 1).to(tl.int64) * (TAPS - 1) * CHANNELS + channel)
+    origin = first - tl.load(positions + first)
+    token, used = _rows(chunk)
+    sums = tl.zeros((CHUNK, COLUMNS), tl.float32)
+    for tap in tl.static_range(TAPS):
+        x = _inputs(*sources, token + (tap + 1 - TAPS), first, origin, used & inside, STRIDE, CHANNELS)
+        sums += x * tl.load(filters + tap * CHANNELS + channel, inside, 0)
+    sums *= sigmoid(sums)
+    if head < 2 * KEYS:
+        sums = unit(sums, 1) * tl.where(head < KEYS, KEY_DIM**-0.5, 1.0)
+    tl.store(mixed + token * CHANNELS + channel, sums, used & inside)
+
+    last = tl.program_id(0) + 1 == tl.load(runs + 2 * run + 1)
+    if last | (save >= 0):
+        end, own = tl.max(tl.where(used, token + 1, 0), 0, keep_dims=True), tl.load(owns + run)
+        for tap in tl.static_range(TAPS - 1):
+            kept = _inputs(*sources, end + (tap + 1 - TAPS), first, origin, inside, STRIDE, CHANNELS)
+            place = memory_ends + tap * CHANNELS + channel
+            if last:
+                tl.store(place + own.to(tl.int64) * SIZE, kept, inside)
+            if save >= 0:
+                tl.store(place + save.to(tl.int64) * SIZE, kept, inside)
+
+
+@jit
+def _solve(
+    mixed: tl.tensor,
+    ba: tl.tensor,
+    rates: tl.tensor,
+    biases: tl.tensor,
+    chunks: tl.tensor,
+    matrices: tl.tensor,  # [tokens, values, 2, CHUNK]: each token's rows of W and P
+    decays: tl.tensor,  # [tokens, values]: G
+    BA_STRIDE: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    KEYS: tl.constexpr,
+    VALUES: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    PADDED_KEY: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    head, d = tl.program_id(1), tl.arange(0, PADDED_KEY)[None, :]
+    token, used = _rows(chunks + 4 * tl.program_id(0))
+    i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
+    gates = ba + token * BA_STRIDE + head
+    beta = tl.where(used, sigmoid(tl.load(gates, used, 0).to(tl.float32)), 0)
+    steps = log_decay(tl.load(gates + VALUES, used, 0), tl.load(rates + head), tl.load(biases + head))
+    g = tl.cumsum(tl.reshape(tl.where(used, steps, 0), (CHUNK,)))
+    tl.store(decays + token * VALUES + head, g[:, None], used)
+    fades = tl.exp(tl.where(j <= i, g[:, None] - g[None, :], -float("inf")))
+
+    queries = mixed + token * CHANNELS + head // (VALUES // KEYS) * KEY_DIM + d
+    inside, place = used & (d < KEY_DIM), matrices + (token * VALUES + head) * 2 * CHUNK + j
+    q, k = tl.load(queries, inside, 0), tl.load(queries + KEYS * KEY_DIM, inside, 0)
+    tl.store(place + CHUNK, dot(q, tl.trans(k), None, PRECISION) * fades, used)
+    a = tl.where(j < i, dot(k, tl.trans(k), None, PRECISION) * fades * beta, 0)
+    # The inverses of diagonal blocks, joined in pairs. A power series would overflow on repeated keys.
+    inverse = tl.where(i == j, 1.0, tl.where(i ^ j == 1, -a, 0))
+    for level in range(1, DOUBLINGS):
+        between = tl.where((i ^ j) >> level == 1, a, 0)
+        inverse -= dot(dot(inverse, between, None, PRECISION), inverse, None, PRECISION)
+    tl.store(place, inverse * tl.trans(beta), used)
+
+
+@jit
+def _scan(
+    mixed: tl.tensor,
+    matrices: tl.tensor,
+    decays: tl.tensor,
+    store: tl.tensor,
+    positions: tl.tensor,
+    chunks: tl.tensor,
+    runs: tl.tensor,
+    owns: tl.tensor,
+    out: tl.tensor,
+    SIZE: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    KEYS: tl.constexpr,
+    VALUES: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    PADDED_KEY: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    head, run, d = tl.program_id(1), tl.program_id(2), tl.arange(0, PADDED_KEY)
+    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    places = store + (head * KEY_DIM + d[:, None]) * VALUE_DIM + column
+    held, own = (d[:, None] < KEY_DIM) & (column < VALUE_DIM), tl.load(owns + run).to(tl.int64)
+    begin, end = tl.load(runs + 2 * run), tl.load(runs + 2 * run + 1)
+    resumed = tl.load(positions + tl.load(chunks + 4 * begin)) > 0
+    memory = tl.where(resumed, tl.load(places + own * SIZE, held, 0), 0)
+    for index in range(begin, end):
+        token, used = _rows(chunks + 4 * index)
+        row, keyed, valued = (
+            mixed + token * CHANNELS,
+            used & (d[None, :] < KEY_DIM),
+            used & (column < VALUE_DIM),
+        )
+        queries = row + head // (VALUES // KEYS) * KEY_DIM + d[None, :]
+        q, k = tl.load(queries, keyed, 0), tl.load(queries + KEYS * KEY_DIM, keyed, 0)
+        v = tl.load(row + 2 * KEYS * KEY_DIM + head * VALUE_DIM + column, valued, 0)
+        matrix = matrices + (token * VALUES + head) * 2 * CHUNK + tl.arange(0, CHUNK)[None, :]
+        w, p = tl.load(matrix, used, 0), tl.load(matrix + CHUNK, used, 0)
+        g = tl.load(decays + token * VALUES + head, used, 0)
+        lowest = tl.min(g)  # G only falls, so this is the last.
+
+        rounded = memory.to(k.dtype)
+        errors = v.to(tl.float32) - tl.exp(g) * dot(k, rounded, None, PRECISION)
+        u = dot(w, errors.to(k.dtype), None, PRECISION)
+        y = dot(p, u.to(k.dtype), tl.exp(g) * dot(q, rounded, None, PRECISION), PRECISION)
+        tl.store(out + (token * VALUES + head) * VALUE_DIM + column, y, valued)
+        memory = dot(tl.trans(k), (u * tl.exp(lowest - g)).to(k.dtype), memory * tl.exp(lowest), PRECISION)
+        save = tl.load(chunks + 4 * index + 2).to(tl.int64)
+        if save >= 0:
+            tl.store(places + save * SIZE, memory, held)
+    tl.store(places + own * SIZE, memory, held)
+
+
+@jit
+def _finish(
+    z: tl.tensor,
+    gain: tl.tensor,
+    chunks: tl.tensor,
+    out: tl.tensor,
+    EPS: tl.constexpr,
+    STRIDE: tl.constexpr,
+    VALUES: tl.constexpr,
+    DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
+) -> None:
+    head, d = tl.program_id(1), tl.arange(0, PADDED_DIM)[None, :]
+    token, used = _rows(chunks + 4 * tl.program_id(0))
+    place, inside = out + (token * VALUES + head) * DIM + d, used & (d < DIM)
+    y, gates = (
+        tl.load(place, inside, 0).to(tl.float32),
+        tl.load(z + token * STRIDE + head * DIM + d, inside, 0),
+    )
+    tl.store(place, gated_norm(y, gates, tl.load(gain + d, d < DIM, 0), EPS, DIM), inside)
+
+
+def advance_runs(
+    qkvz: Tensor,
+    ba: Tensor,
+    h: DeltaHeads,
+    w: DeltaWeights,
+    store: Tensor,
+    positions: Tensor,
+    plan: states.StatePlan[Tensor],
+    out: Tensor,
+) -> None:
+    tokens, count, exact = len(qkvz), len(plan.chunks) // 4, qkvz.dtype == torch.float32
+    padded_key, padded_value = (max(power_of_2(dim), 16) for dim in (h.key_dim, h.value_dim))
+    memory_ends, precision = store[:, h.values * h.key_dim * h.value_dim :], "tf32x3" if exact else "tf32"
+    shape, tables = (h.channels, h.keys, h.values, h.key_dim), (positions, plan.chunks, plan.runs, plan.own)
+    mixed, matrices = qkvz.new_empty(tokens, h.channels), qkvz.new_empty(tokens, h.values, 2, states.CHUNK)
+    decays = store.new_empty(tokens, h.values)
+    _convolve[count, 2 * h.keys + h.values](
+        qkvz, w.convolution.contiguous(), memory_ends[plan.own], memory_ends, *tables, mixed, qkvz.stride(0),
+        h.state_size, h.channels, h.keys, h.key_dim, h.value_dim, h.taps, max(padded_key, padded_value),
+        num_warps=8,
+    )  # fmt: skip
+    _solve[count, h.values](
+        mixed, ba, w.rate, w.bias, plan.chunks, matrices, decays, ba.stride(0), *shape, padded_key, precision,
+        num_warps=4,
+    )  # fmt: skip
+    columns = min(SCAN_COLUMNS, padded_value)
+    # Reading ahead would leave no room for a second program on a multiprocessor, which hides more.
+    _scan[-(-h.value_dim // columns), h.values, len(plan.own)](
+        mixed, matrices, decays, store, *tables, out, h.state_size, *shape, h.value_dim, padded_key, columns,
+        precision, num_warps=4, num_stages=1,
+    )  # fmt: skip
+    _finish[count, h.values](
+        qkvz[:, h.channels :], w.norm.weight, plan.chunks, out, w.norm.eps, qkvz.stride(0), h.values,
+        h.value_dim, padded_value, num_warps=8,
+    )  # fmt: skip
