@@ -13,7 +13,7 @@ from radixserve import LLM, LoadError, SamplingParams
 from radixserve.ops import cuda
 from radixserve.ops.cuda.inputs import Inputs
 from radixserve.ops.cuda.kernels import INTERPRETED
-from tests import checkpoints
+from tests import checkpoints, published
 
 SWITCHES = ["disable_cuda_graph", "disable_overlap_schedule", "disable_radix_cache"]
 SETTINGS = [
@@ -23,7 +23,7 @@ SETTINGS = [
 ]
 CASES = list(itertools.product(checkpoints.FAMILIES, SETTINGS))
 if INTERPRETED:  # It is slow, so each family gets one setting.
-    CASES = list(zip(checkpoints.FAMILIES, [(), *SETTINGS[1:4]], strict=True))
+    CASES = list(zip(checkpoints.FAMILIES, itertools.cycle(SETTINGS)))
 TOKENS = 4 if INTERPRETED else 40
 
 
@@ -38,7 +38,7 @@ def no_waiting_for_the_gpu():
         switch("default")
 
 
-def errors(folder, disabled=(), **options):
+def errors(folder, disabled=(), model=None, **options):
     """How far each log-probability is from transformers'. Three prompts share a prefix."""
     rng = random.Random(0)
     shared = rng.choices(range(256), k=17 if INTERPRETED else 300)
@@ -50,7 +50,7 @@ def errors(folder, disabled=(), **options):
         answers = llm.generate(prompts, params)
     assert (answers[-1].cached_tokens > 0) == ("disable_radix_cache" not in disabled)
 
-    model, found = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), []
+    model, found = model or AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), []
     for prompt, answer in zip(prompts, answers, strict=True):
         with torch.no_grad():
             logits = model(torch.tensor([prompt + answer.token_ids])).logits[0, len(prompt) - 1 : -1]
@@ -77,6 +77,16 @@ def test_bfloat16_matches_transformers(tmp_path, backend, family, disabled, monk
     found = errors(folder, disabled, attention_backend=backend)
     assert found.max() < 0.6 and found.mean() < 0.1
     assert (4 in sizes) == ("disable_cuda_graph" not in disabled), "three sequences run in the graph of four"
+
+
+@pytest.mark.parametrize("encoding", ["mxfp4", "fp8"])
+def test_a_quantized_checkpoint_matches_transformers(tmp_path, encoding):
+    if encoding == "mxfp4":
+        model = published.save_mxfp4(tmp_path)
+    else:
+        widths = {"hidden_size": 136, "intermediate_size": 72, "moe_intermediate_size": 40}
+        model = published.save_fp8(tmp_path, "qwen3-moe", num_experts=4, **widths)
+    assert errors(tmp_path, ["disable_cuda_graph"] * INTERPRETED, model, dtype="float32").max() < 1e-3
 
 
 def test_a_prompt_is_scored_and_a_step_too_large_for_a_graph_runs_without(tiny, monkeypatch):
