@@ -5,10 +5,12 @@ from collections import deque
 from collections.abc import Generator, Sequence
 from typing import Any, cast
 
+from radixserve.errors import RequestError
 from radixserve.models.files import fetch_metadata
 from radixserve.scheduler.messages import Abort, Flush, Flushed
 from radixserve.scheduler.startup import start_scheduler
 from radixserve.server.options import TextOptions
+from radixserve.server.text.chat import Chat
 from radixserve.server.text.completion import Completion, join_parts
 from radixserve.server.text.conversation import Message
 from radixserve.server.text.generation import Generation
@@ -18,6 +20,7 @@ from radixserve.server.text.tokenizer import Tokenizer
 from radixserve.worker import Worker
 
 Prompts = Prompt | Sequence[Prompt]
+Inbox = deque[Completion | RequestError]
 Conversations = Sequence[Message] | Sequence[Sequence[Message]]
 
 
@@ -35,7 +38,7 @@ class LLM:
         self._intake = Intake(Tokenizer(folder, settings.chat_template, settings.trust_remote_code), ready)
         # One thread does all the scheduling: callers take turns, and Ctrl-C never lands inside a step.
         self._worker = Worker()
-        self._open: dict[int, tuple[Generation, deque[Completion]]] = {}
+        self._open: dict[int, tuple[Generation, Inbox]] = {}
         self._abandoned: deque[int] = deque()
 
     def generate(self, prompts: Prompts, params: SamplingParams | None = None) -> list[Completion]:
@@ -65,23 +68,27 @@ class LLM:
     ) -> list[Generation]:
         one = not (isinstance(messages, Sequence) and messages and isinstance(messages[0], list | tuple))
         conversations = cast(Sequence[Sequence[Message]], [messages] if one else messages)
-        return self._intake.chats(conversations, params or SamplingParams(), stream)
+        return self._intake.chats(
+            [Chat(messages=each) for each in conversations], params or SamplingParams(), stream
+        )
 
     def _run(self, generations: list[Generation]) -> Generator[Completion]:
-        inbox: deque[Completion] = deque()
+        inbox: Inbox = deque()
         unfinished = len(generations)
         try:
             self._worker.run(lambda: self._start(generations, inbox))
             while unfinished:
                 self._worker.run(lambda: self._step(inbox))
                 while inbox:
-                    unfinished -= inbox[0].finish_reason is not None
-                    yield inbox.popleft()
+                    if isinstance(part := inbox.popleft(), RequestError):
+                        raise part
+                    unfinished -= part.finish_reason is not None
+                    yield part
         finally:
             # The garbage collector may close a stream on any thread, so this waits for none.
             self._abandoned.extend(generation.request.id for generation in generations if unfinished)
 
-    def _start(self, generations: list[Generation], inbox: deque[Completion]) -> None:
+    def _start(self, generations: list[Generation], inbox: Inbox) -> None:
         for generation in generations:
             self._open[generation.request.id] = generation, inbox
             self._scheduler.handle(generation.request)
@@ -90,14 +97,14 @@ class LLM:
         self._abort_abandoned()
         return self._scheduler.handle(Flush(0)) == [Flushed(0, True)]
 
-    def _step(self, waiting: deque[Completion]) -> None:
+    def _step(self, waiting: Inbox) -> None:
         if waiting:  # Another caller's step has filled it.
             return
         self._abort_abandoned()
         for output in self._scheduler.step():
             generation, inbox = self._open[output.id]
-            inbox.append(part := generation.advance(output))
-            if part.finish_reason:
+            inbox.append(part := RequestError(output.error) if output.error else generation.advance(output))
+            if isinstance(part, RequestError) or part.finish_reason:
                 self._abort(output.id)
 
     def _abort_abandoned(self) -> None:

@@ -27,6 +27,14 @@ class Generate(Struct, tag=True):
     score_prompt: bool = False
     namespace: str | None = None
     stream: bool = True  # if not, the front end is woken only at the end
+    # The first two count the tokens of the output, and the third those of the prompt too.
+    presence_penalty: float = 0
+    frequency_penalty: float = 0
+    repetition_penalty: float = 1
+    logit_bias: dict[int, float] = {}
+    min_tokens: int = 0  # to sample before any of `stop_ids` can be
+    # For llguidance, and known to compile. Once it is complete, the request ends with the reason "stop".
+    grammar: str | None = None
     boundaries: list[int] = []  # lengths at which later prompts are likely to part from this one
 
 
@@ -47,6 +55,7 @@ class Output(Struct, tag=True, array_like=True, gc=False):
     finish: FinishReason | None = None
     scores: Sequence[TokenScore] = ()
     prompt_scores: Sequence[TokenScore] = ()  # from the prompt's second token on, in the first Output
+    error: str | None = None  # why it cannot go on; it has then finished
 
 
 class Flushed(Struct, tag=True, array_like=True):

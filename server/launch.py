@@ -16,6 +16,7 @@ from radixserve.errors import load_errors
 from radixserve.models.files import fetch_metadata
 from radixserve.server.link import SchedulerGone, SchedulerLink, launch_scheduler
 from radixserve.server.options import ServerOptions
+from radixserve.server.text.defaults import sampling_defaults
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +50,8 @@ def serve(model: str, options: ServerOptions, scheduler_module: str = "radixserv
                 _keep_torch_out()
             # These take seconds to import, which the scheduler process now spends loading.
             from radixserve.server.api.app import create_app
-            from radixserve.server.api.schemas import MAX_REQUEST_TOKENS
+            from radixserve.server.api.bodies import MAX_REQUEST_TOKENS
+            from radixserve.server.api.service import Service
             from radixserve.server.text.intake import Intake
             from radixserve.server.text.tokenizer import Tokenizer
 
@@ -57,9 +59,8 @@ def serve(model: str, options: ServerOptions, scheduler_module: str = "radixserv
                 tokenizer = Tokenizer(folder, options.chat_template, options.trust_remote_code)
             finally:
                 ready = link.wait_until_ready()  # What is wrong with the model is told first.
-            app = create_app(
-                link, Intake(tokenizer, ready, MAX_REQUEST_TOKENS), options.served_model_name or model
-            )
+            intake = Intake(tokenizer, ready, MAX_REQUEST_TOKENS)
+            app = create_app(Service(link, intake, options, model, sampling_defaults(folder)))
             config = uvicorn.Config(
                 app,
                 lifespan="off",

@@ -1,39 +1,77 @@
-"""Reads bodies and sends replies, stopping the work when the client leaves."""
+"""Sends replies, and stops the work when the client leaves."""
 
 import asyncio
 import contextlib
+import uuid
+from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator
+from typing import Any
 
-from fastapi import HTTPException, Request, Response
+from fastapi import Response
 from msgspec import json
+from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
-from radixserve.server.api.replies import Json, Writer, error_json
+from radixserve.errors import RequestError
 from radixserve.server.link import SchedulerGone
-from radixserve.server.text.completion import Completion
+from radixserve.server.text.completion import Completion, join_parts
 
-MAX_BODY_BYTES = 32 << 20
+Json = dict[str, Any]
 
 
-def json_response(content: Json, status: int = 200) -> Response:
+def json_response(content: Any, status: int = 200) -> Response:
     return Response(json.encode(content), status, media_type="application/json")
 
 
-async def read_body(request: Request) -> bytes:
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_BODY_BYTES:
-            raise HTTPException(413, f"The body is over {MAX_BODY_BYTES >> 20} MiB. Split the request.")
-    return bytes(body)
+def new_id(prefix: str) -> str:
+    return prefix + uuid.uuid4().hex
+
+
+def status_and_message(error: Exception) -> tuple[int, str]:
+    if isinstance(error, HTTPException):
+        return error.status_code, error.detail
+    return 400 if isinstance(error, RequestError) else 503, str(error)
+
+
+def error_json(error: Exception) -> Json:
+    """In OpenAI's shape."""
+    status, message = status_and_message(error)
+    param, code = (error.param, error.code) if isinstance(error, RequestError) else (None, None)
+    kind = "invalid_request_error" if status < 500 else "server_error"
+    return {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+class Writer(ABC):
+    """Puts the answers to one request into a protocol's shapes."""
+
+    # If so, each event's name is its "type". If not, events have none, and [DONE] follows the last.
+    named_events = False
+
+    def __init__(self, stream: bool) -> None:
+        self.stream = stream
+
+    @abstractmethod
+    def whole(self, answers: list[Completion]) -> Any: ...
+
+    @abstractmethod
+    def events(self, part: Completion) -> list[Json]:
+        """What a stream says of one new part."""
+
+    def closing(self) -> list[Json]:
+        """What it says once every answer has finished."""
+        return []
+
+    def failure(self, error: Exception) -> Json:
+        """Its last event, if they cannot finish."""
+        return error_json(error)
 
 
 class AnswerResponse(Response):
     """Generates while it sends, whole or as server-sent events."""
 
-    def __init__(self, writer: Writer, parts: AsyncGenerator[list[Completion]], stream: bool) -> None:
+    def __init__(self, writer: Writer, parts: AsyncGenerator[list[Completion]]) -> None:
         super().__init__()
-        self._writer, self._parts, self._stream = writer, parts, stream
+        self._writer, self._parts = writer, parts
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # The body has been read, so the only message left to receive is the client's leaving.
@@ -49,23 +87,30 @@ class AnswerResponse(Response):
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with contextlib.aclosing(self._parts):
-            if not self._stream:
-                return await json_response(await self._writer.whole(self._parts))(scope, receive, send)
+            if not self._writer.stream:
+                answers = join_parts([part async for parts in self._parts for part in parts])
+                return await json_response(self._writer.whole(answers))(scope, receive, send)
             headers = [
                 (b"content-type", b"text/event-stream; charset=utf-8"),
                 (b"cache-control", b"no-cache"),
             ]
             await send({"type": "http.response.start", "status": 200, "headers": headers})
             async for events in self._events():
-                body = b"".join([b"data: %b\n\n" % event for event in events])
-                await send({"type": "http.response.body", "body": body, "more_body": True})
-            await send({"type": "http.response.body"})
+                if body := b"".join(map(self._framed, events)):
+                    await send({"type": "http.response.body", "body": body, "more_body": True})
+            await send(
+                {"type": "http.response.body", "body": b"data: [DONE]\n\n" * (not self._writer.named_events)}
+            )
 
-    async def _events(self) -> AsyncIterator[list[bytes]]:
+    def _framed(self, event: Json) -> bytes:
+        data = b"data: %b\n\n" % json.encode(event)
+        return b"event: %b\n%b" % (event["type"].encode(), data) if self._writer.named_events else data
+
+    async def _events(self) -> AsyncIterator[list[Json]]:
         """Those that are ready together go in one write, which costs more than making an event."""
         try:
-            async for chunks in self._writer.chunks(self._parts):
-                yield [json.encode(chunk) for chunk in chunks]
-        except SchedulerGone as error:
-            yield [json.encode(error_json(str(error), 503))]
-        yield [b"[DONE]"]
+            async for parts in self._parts:
+                yield [event for part in parts for event in self._writer.events(part)]
+            yield self._writer.closing()
+        except (SchedulerGone, RequestError) as error:
+            yield [self._writer.failure(error)]

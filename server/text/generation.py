@@ -4,8 +4,9 @@ import codecs
 from collections.abc import Iterator, Sequence
 
 from radixserve.engine.step import TokenScore
+from radixserve.errors import RequestError
 from radixserve.scheduler.messages import Generate, Output
-from radixserve.server.text.completion import Completion, TokenLogprob
+from radixserve.server.text.completion import Completion, Event, TokenLogprob
 from radixserve.server.text.params import SamplingParams
 from radixserve.server.text.stops import StopScanner
 from radixserve.server.text.tokenizer import Tokenizer
@@ -32,11 +33,14 @@ class Generation:
         self.request = request
         self._index, self._tokenizer, self._echo, self._chat = index, tokenizer, echo, chat
         self._utf8 = Utf8Decoder("replace")
-        self._stops = StopScanner(params.stops)
+        self._stops = StopScanner(params.stops, params.no_stop_trim)
+        self._params = params
         self._offset = len(echo or "")
 
     def advance(self, output: Output) -> Completion:
         """The answer's new part. If that finishes it and `output` did not, the request must be aborted."""
+        if output.error:
+            raise RequestError(output.error)
         request, stops = self.request, self._stops
         part = Completion(
             index=self._index, prompt_tokens=len(request.prompt), cached_tokens=output.cached_tokens
@@ -52,7 +56,9 @@ class Generation:
             ends = token in request.stop_ids
             if part.logprobs is not None and not (ends and self._chat):
                 part.logprobs.append(self._logprob(token, output.scores[i], self._offset))
-            if not ends and self._is_text(token):
+            if ends:
+                part.matched_stop = token
+            if (not ends or self._params.no_stop_trim) and self._is_text(token):
                 piece = self._utf8.decode(self._tokenizer.token_bytes(token))
                 self._offset += len(piece)
                 part.text += stops.feed(piece)
@@ -61,11 +67,14 @@ class Generation:
         if output.finish and not stops.stopped:
             part.text += stops.feed(self._utf8.decode(b"", final=True)) + stops.release()
         part.finish_reason = "stop" if stops.stopped else output.finish
+        part.matched_stop = stops.matched or part.matched_stop
+        if self._chat and part.text:
+            part.events.append(Event("text", part.text))
         return part
 
     def _is_text(self, token: int) -> bool:
         """A special token is left out, unless a stop string looks for it."""
-        if token not in self._tokenizer.special_ids:
+        if token not in self._tokenizer.special_ids or not self._params.skip_special_tokens:
             return True
         spelling = self._tokenizer.token_bytes(token).decode()
         return any(spelling in stop for stop in self._stops.stops)

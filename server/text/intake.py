@@ -3,13 +3,13 @@
 import itertools
 import math
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from radixserve.errors import RequestError
 from radixserve.scheduler.messages import Generate, Ready
 from radixserve.server.text.boundaries import boundaries
-from radixserve.server.text.conversation import Message
+from radixserve.server.text.chat import Chat
 from radixserve.server.text.generation import Generation
 from radixserve.server.text.params import SamplingParams
 from radixserve.server.text.tokenizer import Tokenizer
@@ -32,7 +32,7 @@ def _listed(value: Any) -> Any:
 class Intake:
     def __init__(self, tokenizer: Tokenizer, model: Ready, max_request_tokens: float = math.inf) -> None:
         self._max_request_tokens = max_request_tokens
-        self._tokenizer, self._vocab = tokenizer, model.vocab
+        self.tokenizer, self._vocab = tokenizer, model.vocab
         self._wants_boundaries = model.wants_boundaries
         self._eos_ids = [*model.eos_ids, *([] if tokenizer.eos_id is None else [tokenizer.eos_id])]
         self.context = min(model.context, model.pool_slots)
@@ -59,21 +59,29 @@ class Intake:
         return self._prepare(given if many else [given], params, stream, "prompt")
 
     def chats(
-        self, conversations: Sequence[Sequence[Message]], params: SamplingParams, stream: bool
+        self, chats: Sequence[Chat], params: SamplingParams, stream: bool, *, parse: bool = False
     ) -> list[Generation]:
-        texts = [self._tokenizer.render(conversation) for conversation in conversations]
+        """With `parse`, reasoning and tool calls are told apart in each part's events."""
+        conversations = [chat.messages for chat in chats]
+        texts = [self.tokenizer.render(conversation) for conversation in conversations]
         generations = self._prepare(texts, params, stream, "messages")
         if self._wants_boundaries:
             # A prompt's first choice computes it for the others.
             for messages, text, first in zip(conversations, texts, generations[:: params.n], strict=True):
-                first.request.boundaries = boundaries(self._tokenizer, messages, text, first.request.prompt)
+                first.request.boundaries = boundaries(self.tokenizer, messages, text, first.request.prompt)
         return generations
+
+    def chat_tokens(self, chat: Chat) -> list[int]:
+        """The prompt that `chats` would send, even if it is too long for the context."""
+        return self.tokenizer.encode(self.tokenizer.render(chat.messages), add_special_tokens=False)
 
     def _prepare(
         self, prompts: Sequence[Any], params: SamplingParams, stream: bool, field: str
     ) -> list[Generation]:
         if not isinstance(params, SamplingParams):
             raise RequestError("params must be one SamplingParams.")
+        self.check_ids(params.logit_bias or (), "logit_bias")
+        self.check_ids(params.stop_token_ids, "stop_token_ids")
         generations: list[Generation] = []
         total = 0
         for prompt in prompts:
@@ -92,7 +100,7 @@ class Intake:
                         request,
                         len(generations),
                         params,
-                        self._tokenizer,
+                        self.tokenizer,
                         echo=echo,
                         chat=field == "messages",
                     )
@@ -113,7 +121,12 @@ class Intake:
             top_k=params.top_k if 0 < params.top_k < self._vocab else 0,
             top_p=params.top_p,
             min_p=params.min_p,
-            stop_ids=[] if params.ignore_eos else self._eos_ids,
+            stop_ids=[*params.stop_token_ids, *([] if params.ignore_eos else self._eos_ids)],
+            presence_penalty=params.presence_penalty,
+            frequency_penalty=params.frequency_penalty,
+            repetition_penalty=params.repetition_penalty,
+            logit_bias=dict(params.logit_bias or {}),
+            min_tokens=min(params.min_tokens, max_tokens),
             top_logprobs=params.logprobs,
             score_prompt=params.echo and params.logprobs is not None,
             namespace=params.cache_salt,
@@ -124,24 +137,25 @@ class Intake:
         if isinstance(prompt, str):
             self._refuse_huge(prompt, field)
             # A chat template writes its own special tokens, so the tokenizer must not add them again.
-            prompt = self._tokenizer.encode(prompt, add_special_tokens=field == "prompt")
+            prompt = self.tokenizer.encode(prompt, add_special_tokens=field == "prompt")
         if not isinstance(prompt, list):
             raise RequestError("Each prompt must be text or a list of token ids.", field)
         if not prompt:
             raise RequestError("The prompt is empty. It needs at least one token.", field)
-        for token in prompt:
+        self.check_ids(prompt, field)
+        return list(prompt)
+
+    def check_ids(self, tokens: Iterable[Any], field: str) -> None:
+        for token in tokens:
             if type(token) is not int or not 0 <= token < self._vocab:
                 raise RequestError(
                     f"Token ids must be integers from 0 to {self._vocab - 1:,}, not {token!r:.40}.", field
                 )
-        return list(prompt)
 
     def _refuse_huge(self, text: str, field: str) -> None:
         tokens = 0
         for end in range(SLICE_CHARACTERS, len(text), SLICE_CHARACTERS):
-            tokens += len(
-                self._tokenizer.encode(text[end - SLICE_CHARACTERS : end], add_special_tokens=False)
-            )
+            tokens += len(self.tokenizer.encode(text[end - SLICE_CHARACTERS : end], add_special_tokens=False))
             if tokens > 2 * self.context:  # Cuts add a few tokens, never this many.
                 raise self._too_long(f"The prompt has {len(text):,} characters", field)
 
@@ -161,4 +175,4 @@ class Intake:
     def _text(self, prompt: Prompt, ids: list[int]) -> str:
         if isinstance(prompt, str):
             return prompt
-        return b"".join(map(self._tokenizer.token_bytes, ids)).decode(errors="replace")
+        return b"".join(map(self.tokenizer.token_bytes, ids)).decode(errors="replace")

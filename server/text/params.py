@@ -1,7 +1,7 @@
 """How a caller wants text generated."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
@@ -13,6 +13,8 @@ MAX_CHOICES = 2048
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_SALT_LENGTH = 1024
+MAX_STOP_TOKENS = 1024
+MAX_BIASES = 2**14
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +24,7 @@ class SamplingParams:
     `top_k` of 0 or -1 keeps every token. `max_tokens` of None fills the context. `logprobs` is the
     number of alternatives to report beside each token. `echo` puts the prompt, and its
     log-probabilities, before the answer. Requests share a cache only if their `cache_salt` is equal.
+    One of `json_schema`, `regex` and `ebnf` may constrain the answer.
     """
 
     temperature: float = 1.0
@@ -36,6 +39,17 @@ class SamplingParams:
     echo: bool = False
     n: int = 1
     cache_salt: str | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] | None = None
+    min_tokens: int = 0
+    stop_token_ids: Sequence[int] = ()
+    no_stop_trim: bool = False
+    skip_special_tokens: bool = True
+    json_schema: str | Mapping[str, Any] | None = None
+    regex: str | None = None
+    ebnf: str | None = None
 
     def __post_init__(self) -> None:
         _check("temperature", self.temperature, Real, 0, 100)
@@ -50,6 +64,7 @@ class SamplingParams:
         ):
             if (value := getattr(self, name)) is not None:
                 _check(name, value, Integral, low, high)
+        self._check_shaping()
         stops = self.stops if isinstance(self.stop, Sequence | None) else [self.stop]
         if len(stops) > MAX_STOPS or not all(isinstance(s, str) and len(s) <= MAX_STOP_LENGTH for s in stops):
             raise RequestError(
@@ -59,6 +74,33 @@ class SamplingParams:
             raise RequestError(
                 f"cache_salt takes a string of up to {MAX_SALT_LENGTH:,} characters.", "cache_salt"
             )
+
+    def _check_shaping(self) -> None:
+        _check("presence_penalty", self.presence_penalty, Real, -2, 2)
+        _check("frequency_penalty", self.frequency_penalty, Real, -2, 2)
+        _check("repetition_penalty", self.repetition_penalty, Real, 0.01, 100)
+        _check(
+            "min_tokens",
+            self.min_tokens,
+            Integral,
+            0,
+            math.inf if self.max_tokens is None else self.max_tokens,
+        )
+        if not isinstance(self.logit_bias, Mapping | None) or len(self.logit_bias or ()) > MAX_BIASES:
+            raise RequestError(f"logit_bias maps up to {MAX_BIASES:,} token ids to numbers.", "logit_bias")
+        for bias in (self.logit_bias or {}).values():
+            _check("logit_bias", bias, Real, -100, 100)
+        if not isinstance(self.stop_token_ids, Sequence) or len(self.stop_token_ids) > MAX_STOP_TOKENS:
+            raise RequestError(f"stop_token_ids takes up to {MAX_STOP_TOKENS:,} token ids.", "stop_token_ids")
+        if (
+            len(
+                given := [
+                    name for name in ("json_schema", "regex", "ebnf") if getattr(self, name) is not None
+                ]
+            )
+            > 1
+        ):
+            raise RequestError(f"Only one of {' and '.join(given)} can constrain the answer.", given[-1])
 
     @property
     def stops(self) -> list[str]:

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 class StopScanner:
     """Holds back text that may yet become a stop string. Any split of a text gives the same result."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
-        self.stops = stops
+    def __init__(self, stops: Sequence[str], keep: bool = False) -> None:
+        self.stops, self._keep = stops, keep
         self._openings = {stop[0] for stop in stops}
         self._held = ""
+        self.matched: str | None = None
         self.stopped = False
 
     def feed(self, piece: str) -> str:
@@ -20,8 +21,9 @@ class StopScanner:
         # The first stop to be complete wins, as it would if the text came a character at a time.
         found = [(at + len(stop), at) for stop in self.stops if (at := text.find(stop)) >= 0]
         if found:
-            self.stopped, self._held = True, ""
-            return text[: min(found)[1]]
+            end, start = min(found)
+            self.stopped, self.matched, self._held = True, text[start:end], ""
+            return text[: end if self._keep else start]
         safe = min((_partial_start(text, stop) for stop in self.stops), default=len(text))
         self._held = text[safe:]
         return text[:safe]

@@ -7,10 +7,12 @@ from pathlib import Path
 
 import pytest
 
+from benchmark import hybrid
 from benchmark.dataset import load_problems
 from benchmark.gsm8k import last_number
 from benchmark.serving import table
 from benchmark.workloads import WORKLOADS
+from radixserve import LLM, SamplingParams
 from tests.servers import serving
 
 
@@ -54,6 +56,15 @@ def test_the_workloads_are_the_standard_ones(shared, name, monkeypatch):
     assert seedless((turns, ours.tokens) for turns in ours.conversations) == seedless(
         standard.WORKLOADS[name]()
     )
+
+
+@pytest.mark.parametrize(("shape", "pool"), [("gpt-oss", "window"), ("qwen3-next", "recurrent")])
+def test_the_hybrid_shapes_run_on_their_own_caches(tiny, tmp_path, shape, pool):
+    hybrid.write_model(shape, tiny(), tmp_path)
+    llm = LLM(tmp_path, load_format="dummy")
+    (answer,) = llm.generate("Owls", SamplingParams(max_tokens=3, logprobs=0, ignore_eos=True))
+    assert all(-20 < entry.logprob < 0 for entry in answer.logprobs)
+    assert f"{pool} pool" in llm._scheduler.cache.available_and_evictable_str()
 
 
 def test_the_benchmarks_run(scripted, tmp_path):

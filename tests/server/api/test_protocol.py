@@ -173,7 +173,7 @@ def test_cache_salt_separates_caches_and_flush_empties_them(server):
         ({"prompt": ["a"] * 3000}, "prompt", "up to 2,048"),
         ({"prompt": "a" * 10_000_000}, "prompt", "10,000,000 characters"),
         ({"prompt": "owl \ud83e"}, None, "Invalid JSON"),
-        ({"logit_bias": {"5": 1}}, "logit_bias", "not supported"),
+        ({"logit_bias": {"261": 1}}, "logit_bias", "from 0 to 260"),
         ({"guided_json": {}}, "guided_json", "not supported"),
         ({"prompt": [5] * 8000, "n": 2048}, "prompt", "over 4,194,304 tokens"),
         ({"messages": [{"role": "user", "text": "a"}]}, "messages", "messages.0.content"),
@@ -184,7 +184,7 @@ def test_cache_salt_separates_caches_and_flush_empties_them(server):
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages", "image_url"),
         ({"messages": [{"role": "user", "content": "refuse"}]}, "messages", "no refusing"),
         ({"messages": [{"role": "user", "content": "a"}], "top_logprobs": 500_000}, "top_logprobs", "20"),
-        ({"messages": [{"role": "user"}], "tools": [{"type": "function"}]}, "tools", "not supported"),
+        ({"messages": [{"role": "user"}], "tools": [{"type": "function"}]}, "tools", "tools.0.function"),
     ],
     ids=lambda value: str(value)[:30],
 )

@@ -1,0 +1,83 @@
+"""Reads the JSON bodies of every protocol."""
+
+from typing import Any, ClassVar, Self
+
+from fastapi import HTTPException, Request
+from pydantic import BaseModel, ValidationError, model_validator
+
+from radixserve.errors import RequestError
+
+MAX_BODY_BYTES = 32 << 20
+# All prompts of a request, times n. The scheduler holds a copy for each answer.
+MAX_REQUEST_TOKENS = 2**22
+
+
+class Fields(BaseModel):
+    """A JSON object. A null is the same as leaving the field out, and unknown fields are ignored."""
+
+    # Fields that would change the answer and that we cannot honour, with the values at which they do not.
+    UNSUPPORTED: ClassVar[dict[str, tuple[Any, ...]]] = {}
+
+    @classmethod
+    async def read(cls, request: Request) -> Self:
+        body = bytearray()
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > MAX_BODY_BYTES:
+                raise HTTPException(413, f"The body is over {MAX_BODY_BYTES >> 20} MiB. Split the request.")
+        try:
+            return cls.model_validate_json(body)
+        except ValidationError as error:
+            raise _first_cause(error) from None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _screen(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        given = {name: value for name, value in data.items() if value is not None}
+        for name, neutral in cls.UNSUPPORTED.items():
+            if name in given and given[name] not in neutral:
+                raise RequestError(f"{name} is not supported. Leave it out.", name)
+        return given
+
+
+class SamplingFields(Fields):
+    """Those that OpenAI's routes and SGLang's spell as SamplingParams does."""
+
+    UNSUPPORTED: ClassVar = dict.fromkeys(
+        ["custom_logit_processor", "lora_path", "stop_regex", "structural_tag"], ()
+    )
+
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[int, float] | None = None
+    stop: str | list[str] = []
+    stop_token_ids: list[int] = []
+    ignore_eos: bool = False
+    no_stop_trim: bool = False
+    skip_special_tokens: bool = True
+    n: int = 1
+    json_schema: str | dict[str, Any] | None = None
+    regex: str | None = None
+    ebnf: str | None = None
+
+    def sampling(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in SamplingFields.model_fields}
+
+
+def _first_cause(error: ValidationError) -> RequestError:
+    """Of a union's members, the one that got furthest tells most."""
+    errors = error.errors(include_input=False)
+    alike = (each for each in errors if each["loc"][:1] == errors[0]["loc"][:1])
+    first = max(alike, key=lambda each: len(each["loc"]))
+    if isinstance(cause := first.get("ctx", {}).get("error"), RequestError):
+        return cause
+    # The names of a union's members are no part of the path to a field.
+    path = [part for part in map(str, first["loc"]) if part not in ("str", "int", "bool") and "[" not in part]
+    return RequestError(f"{'.'.join(path) or 'The body'}: {first['msg']}.", path[0] if path else None)

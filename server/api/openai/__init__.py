@@ -1,0 +1,41 @@
+"""OpenAI's chat and completions routes."""
+
+import time
+
+from fastapi import FastAPI, Request, Response
+
+from radixserve.server.api.openai.bodies import ChatBody, CompletionBody
+from radixserve.server.api.openai.replies import ChatWriter, CompletionWriter
+from radixserve.server.api.service import Service
+from radixserve.server.api.transport import json_response
+
+
+def add_routes(app: FastAPI, service: Service) -> None:
+    card = {
+        "id": service.model,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "radixserve",
+        "max_model_len": service.intake.context,
+    }
+
+    @app.post("/v1/completions")
+    async def completions(request: Request) -> Response:
+        body = await CompletionBody.read(request)
+        params = service.params(**body.params())
+        return await service.complete(body.prompt, params, CompletionWriter(body, service.model))
+
+    @app.post("/v1/chat/completions")
+    async def chat_completions(request: Request) -> Response:
+        body = await ChatBody.read(request)
+        return await service.chat(
+            body.chat(), service.params(**body.params()), ChatWriter(body, service.model)
+        )
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        return json_response({"object": "list", "data": [card]})
+
+    @app.get("/v1/models/{name:path}")
+    async def one_model(name: str) -> Response:
+        return json_response(card)

@@ -1,0 +1,44 @@
+"""What the routes of every protocol share: one way from a request to its answer."""
+
+import asyncio
+from dataclasses import dataclass
+from typing import Any
+
+from fastapi import Response
+
+from radixserve.server.api.transport import AnswerResponse, Writer
+from radixserve.server.link import SchedulerLink
+from radixserve.server.options import ServerOptions
+from radixserve.server.text.chat import Chat
+from radixserve.server.text.intake import Intake
+from radixserve.server.text.params import SamplingParams
+
+
+@dataclass(frozen=True)
+class Service:
+    """Templates, tokenizing and grammars run in a thread, so that a large request holds up no stream."""
+
+    link: SchedulerLink
+    intake: Intake
+    options: ServerOptions
+    model_path: str
+    sampling_defaults: dict[str, Any]  # the model's own
+
+    @property
+    def model(self) -> str:
+        return self.options.served_model_name or self.model_path
+
+    def params(self, **given: Any) -> SamplingParams:
+        """None stands for the model's default, or else for ours."""
+        return SamplingParams(**self.sampling_defaults | {k: v for k, v in given.items() if v is not None})
+
+    async def complete(self, prompt: Any, params: SamplingParams, writer: Writer) -> Response:
+        generations = await asyncio.to_thread(self.intake.completions, prompt, params, writer.stream)
+        return AnswerResponse(writer, self.link.generate(generations))
+
+    async def chat(self, chat: Chat, params: SamplingParams, writer: Writer) -> Response:
+        generations = await asyncio.to_thread(self.intake.chats, [chat], params, writer.stream, parse=True)
+        return AnswerResponse(writer, self.link.generate(generations))
+
+    async def chat_tokens(self, chat: Chat) -> list[int]:
+        return await asyncio.to_thread(self.intake.chat_tokens, chat)

@@ -1,0 +1,55 @@
+"""A conversation to answer, as every protocol puts it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from radixserve.errors import RequestError
+
+MAX_TOOLS = 512
+MAX_NAME_LENGTH = 256
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tool:
+    name: str
+    description: str | None = None
+    parameters: Mapping[str, Any] | None = None  # a JSON schema
+    strict: bool = False  # whether calls are held to it even where the model may choose
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chat:
+    """`messages` are in OpenAI's chat shape, with an assistant's reasoning in `reasoning_content`."""
+
+    messages: Any
+    tools: Sequence[Tool] = ()
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+    allowed_tools: Sequence[str] | None = None  # The prompt still shows all, so that it stays cached.
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False  # which overrides add_generation_prompt
+
+    def __post_init__(self) -> None:
+        names = [tool.name for tool in self.tools]
+        if len(names) > MAX_TOOLS:
+            raise RequestError(f"tools has {len(names):,} entries, over {MAX_TOOLS}. Send fewer.", "tools")
+        if len(set(names)) < len(names) or not all(0 < len(name) <= MAX_NAME_LENGTH for name in names):
+            raise RequestError(
+                f"Each tool needs a name of its own, of up to {MAX_NAME_LENGTH} characters.", "tools"
+            )
+        if unknown := [name for name in self.allowed_tools or () if name not in names]:
+            raise RequestError(f"tool_choice names {unknown[0]!r:.80}, which is not in tools.", "tool_choice")
+        if self.tool_choice == "required" and not self.callable:
+            raise RequestError("tool_choice requires a call, but there is no tool to call.", "tool_choice")
+        if self.reasoning_effort not in (None, *EFFORTS):
+            raise RequestError(f"reasoning_effort must be one of {', '.join(EFFORTS)}.", "reasoning_effort")
+
+    @property
+    def callable(self) -> list[Tool]:
+        """The tools that this answer may call."""
+        allowed = () if self.tool_choice == "none" else self.allowed_tools
+        return [tool for tool in self.tools if allowed is None or tool.name in allowed]

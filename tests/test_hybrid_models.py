@@ -1,0 +1,128 @@
+"""Every family through the real engine and its own kind of cache."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from radixserve import LLM, LoadError, SamplingParams
+from radixserve.ops.base import Ops
+from radixserve.ops.cpu import CpuOps
+from radixserve.scheduler.messages import Abort, Generate
+from radixserve.scheduler.options import Options
+from radixserve.scheduler.queue import Queue
+from radixserve.scheduler.startup import start_scheduler
+from tests import checkpoints
+from tests.servers import serving
+
+KINDS = ["gpt-oss", "llama4", "qwen3-next"]
+
+
+def start(folder, **options):
+    return start_scheduler(str(folder), folder, Options(**options))[0]
+
+
+def drain(scheduler, steps=10_000):
+    outputs = []
+    while scheduler.busy and (steps := steps - 1) >= 0:
+        outputs += scheduler.step()
+        scheduler.cache.check_integrity()
+    return outputs
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("family", checkpoints.FAMILIES)
+def test_a_random_load_on_tiny_pools_keeps_every_bit(tiny, monkeypatch, family, overlap):
+    rng, alone = random.Random(f"{family}{overlap}"), start(tiny(family), disable_radix_cache=True, threads=1)
+    requests, expected, history = [], [], [rng.choices(range(256), k=120)]
+    for i in range(24):
+        prompt = rng.choice(history)[: rng.randint(20, 150)] + rng.choices(
+            range(256), k=rng.choice([0, 1, 20])
+        )
+        request = Generate(i, prompt, rng.choice([1, 20, 70, 70]), seed=i, temperature=i % 2, top_logprobs=2)
+        request.stop_ids, request.stream = rng.sample(range(256), rng.choice([0, 10])), False
+        request.boundaries, request.score_prompt = [rng.randint(20, 150)], rng.random() < 0.1
+        alone.handle(request)
+        expected += drain(alone)
+        requests.append(request)
+        history.append(prompt + expected[-1].tokens)
+
+    preempted, put_back = [], Queue.put_back
+    monkeypatch.setattr(Queue, "put_back", lambda *given: preempted.append(put_back(*given)))
+    monkeypatch.setattr(Ops, "asynchronous", overlap)
+    pools = {"max_total_tokens": 240, "max_mamba_cache_size": 6, "swa_full_tokens_ratio": 0.6}
+    scheduler, outputs = start(tiny(family), chunked_prefill_size=23, threads=2, **pools), []
+    for request in requests:
+        scheduler.handle(request)
+        outputs += drain(scheduler, rng.randrange(6))
+        if request.id % 5 == 4:  # Abort one, and send it again.
+            victim = requests[rng.randint(0, request.id)]
+            scheduler.handle(Abort(victim.id))
+            scheduler.handle(victim)
+    outputs += drain(scheduler)
+
+    assert preempted and any(output.cached_tokens for output in outputs)
+    assert {output.id for output in outputs} == set(range(24))
+    for output in outputs:
+        output.cached_tokens = 0
+        assert output == expected[output.id]
+    assert scheduler.cache.flush() and " + 0 evictable" in scheduler.cache.available_and_evictable_str()
+
+
+@pytest.mark.parametrize("family", KINDS)
+def test_chats_reuse_their_system_prompt_and_their_last_turn(tiny, family):
+    def ask(*contents, salt=None):
+        roles = ["system", *["user", "assistant"] * 2]
+        messages = [{"role": role, "content": text} for role, text in zip(roles, contents, strict=False)]
+        reply = server.client.chat.completions.create(
+            model="any",
+            messages=messages,
+            max_tokens=5,
+            temperature=0,
+            logprobs=True,
+            extra_body={"cache_salt": salt},
+        )
+        return reply.usage.prompt_tokens_details.cached_tokens, reply.choices[0].logprobs
+
+    system = "Owls hunt at night. " * 30
+    with serving("serve", tiny(family)) as server:
+        (cold, first), (warm, again) = ask(system, "Why?"), ask(system, "Why?")
+        shared = 1 + len(f"[system]{system}[user]")
+        assert (cold, warm, again) == (0, shared + 3, first)
+        assert ask(system, "Name one.")[0] == shared
+        assert ask(system, "Name one.", "\x7f", "Another.")[0] == shared + len("Name one.")
+        with ThreadPoolExecutor(8) as pool:
+            reused = [cached for cached, _ in pool.map(lambda i: ask(system, f"{i}?", salt="new"), range(8))]
+        assert sorted(reused) == [0] + [shared] * 7
+        assert server.flush() and ask(system, "Why?") == (0, first)
+
+
+@pytest.mark.parametrize(("family", "pool"), [("gpt-oss", "window"), ("qwen3-next", "recurrent")])
+@pytest.mark.parametrize("disabled", [False, True])
+def test_flags_size_each_pool_and_the_cache_reports_it(tiny, family, pool, disabled):
+    flags = {"max_total_tokens": 4000, "swa_full_tokens_ratio": 0.5, "max_mamba_cache_size": 2000}
+    assert start(tiny(family), disable_radix_cache=disabled, **flags).cache.available_and_evictable_str() == (
+        f"full pool: 4,000 available + 0 evictable of 4,000; "
+        f"{pool} pool: 2,000 available + 0 evictable of 2,000"
+    )
+
+
+@pytest.mark.parametrize("family", [*KINDS, "gemma3"])
+@pytest.mark.parametrize("free", [3e6, 2e7, 1e9])
+def test_the_pools_fill_their_share_of_memory_and_no_more(tiny, monkeypatch, family, free):
+    monkeypatch.setattr(CpuOps, "pool_bytes", lambda *_: int(free))
+    pools = start(tiny(family), swa_full_tokens_ratio=0.01).engine.pools
+    taken = sum(pools.sizes[each.heads.pool] * pools._ops.slot_bytes(each.heads) for each in pools._layers)
+    assert 0.99 * free < taken + sum(each.store.nbytes for each in pools._recurrent) <= free
+
+
+def test_the_smallest_pools_still_serve_the_whole_context(tiny):
+    for family in KINDS:
+        llm = LLM(tiny(family), swa_full_tokens_ratio=1e-6, max_mamba_cache_size=1, chunked_prefill_size=50)
+        answers = llm.generate([[i] * 800 for i in range(3)], SamplingParams(ignore_eos=True))
+        assert [len(answer.token_ids) for answer in answers] == [224] * 3
+
+
+def test_too_many_states_name_their_flag(tiny):
+    with pytest.raises(LoadError, match="lower --max-mamba-cache-size"):
+        LLM(tiny("qwen3-next"), max_mamba_cache_size=2**24, mem_fraction_static=0.001)
