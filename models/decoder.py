@@ -65,13 +65,8 @@ class Decoder:
         self.activations = widest + 4 * c.hidden  # numbers alive at once, for each token
 
     def forward(self, batch: Batch) -> Tensor:  # [outputs, hidden]
-        def unless_one(scale: float) -> list[float]:
-            return [] if scale == 1 else [scale]
-
-        x = self.ops.embed(self.embedding.packed, batch, *unless_one(self.embedding_scale))
-        rotary = {
-            key: self.ops.rotary(r.frequencies, batch, *unless_one(r.scale)) for key, r in self.ropes.items()
-        }
+        x = self.ops.embed(self.embedding.packed, batch, self.embedding_scale)
+        rotary = {key: self.ops.rotary(r.frequencies, batch, r.scale) for key, r in self.ropes.items()}
         for block in self.blocks:
             x = block(x, rotary[block.rope] if block.rope else None, batch, last=block is self.blocks[-1])
         return x

@@ -59,9 +59,6 @@ class Linear:
 
     def load(self, weights: Weights) -> None:
         matrix, bias = self._read_matrix(weights), self._read_bias(weights) if self._bias else None
-        if self._activation in (None, "silu"):
-            self.packed = self._ops.pack(matrix, bias, gated=bool(self._activation))
-            return
         self.packed = self._ops.pack(
             matrix, bias, gated=bool(self._activation), activation=self._activation or "silu"
         )
