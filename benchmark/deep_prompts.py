@@ -8,20 +8,16 @@ from openai import OpenAI
 
 from benchmark.client import add_address
 
-ROW_REQUESTS = 501
+REQUESTS, ROW_REQUESTS = 5010, 501
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    add_address(parser)
-    parser.add_argument("--num-requests", type=int, default=5010)
-    args = parser.parse_args()
-    client = OpenAI(base_url=f"http://{args.host}:{args.port}/v1", api_key="tests", max_retries=0)
+def run(url: str, requests: int = REQUESTS) -> None:
+    client = OpenAI(base_url=f"{url}/v1", api_key="tests", max_retries=0)
 
     print("| depth | median ms | slowest ms | prompt tokens computed | output tokens |\n|-|-|-|-|-|")
     started, total = time.perf_counter(), 0
-    for first in range(0, args.num_requests, ROW_REQUESTS):
-        depths = range(first, min(first + ROW_REQUESTS, args.num_requests))
+    for first in range(0, requests, ROW_REQUESTS):
+        depths = range(first, min(first + ROW_REQUESTS, requests))
         millis, computed, written = [], 0, 0
         for i in depths:
             sent = time.perf_counter()
@@ -36,8 +32,16 @@ def main() -> None:
             f"| {computed / len(depths):.1f} | {written / len(depths):.1f} |",
             flush=True,
         )
-    print(f"\n{args.num_requests} requests in {time.perf_counter() - started:.0f} s")
-    print(f"Prompt tokens computed: {total / args.num_requests:.2f} a request")
+    print(f"\n{requests} requests in {time.perf_counter() - started:.0f} s")
+    print(f"Prompt tokens computed: {total / requests:.2f} a request")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_address(parser)
+    parser.add_argument("--num-requests", type=int, default=REQUESTS)
+    args = parser.parse_args()
+    run(f"http://{args.host}:{args.port}", args.num_requests)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
+from benchmark import deep_prompts
 from benchmark.client import complete
 from benchmark.dataset import add_data_path, load_problems
 from benchmark.servers import running
@@ -60,12 +61,24 @@ MODELS = {
 }
 
 
-def write_model(name: str, tokenizer: Path, folder: Path) -> None:
+TINY = {"hidden_size": 64, "num_hidden_layers": 4}
+
+
+def write_model(name: str, tokenizer: Path, folder: Path, **changes: int) -> None:
     for file in tokenizer.glob("tokenizer*.json"):
         shutil.copy(file, folder)
     theirs = json.loads((tokenizer / "config.json").read_bytes())
     tokens = {key: theirs.get(key) for key in ("vocab_size", "bos_token_id", "eos_token_id", "pad_token_id")}
-    (folder / "config.json").write_text(json.dumps(_COMMON | tokens | MODELS[name]))
+    (folder / "config.json").write_text(json.dumps(_COMMON | tokens | MODELS[name] | changes))
+
+
+def go_deep(names: list[str], tokenizer: Path) -> None:
+    for name in names:
+        with tempfile.TemporaryDirectory() as folder:
+            write_model(name, tokenizer, Path(folder), **TINY)
+            with running("radixserve", Path(folder), Path(), "--load-format", "dummy") as url:
+                print(f"\n{name}\n")
+                deep_prompts.run(url)
 
 
 def main() -> None:
@@ -75,7 +88,10 @@ def main() -> None:
     parser.add_argument("--shapes", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["fewshot", "agents"])
     parser.add_argument("--repeat", type=int, default=2, help="the best of this many runs counts")
+    parser.add_argument("--deep-prompts", action="store_true", help="run that instead, on tiny models")
     args = parser.parse_args()
+    if args.deep_prompts:
+        return go_deep(args.shapes, fetch_metadata(args.model))
 
     problems, tokenizer = load_problems(args.data_path), fetch_metadata(args.model)
     print(
