@@ -11,6 +11,8 @@ import torch
 from rich.console import Console
 from rich.progress import track
 
+from radixserve.engine.grammars import Grammars
+from radixserve.engine.guide import Guide
 from radixserve.engine.options import EngineOptions
 from radixserve.engine.pools import Pools, pool_sizes
 from radixserve.engine.sampler import Chosen, choose
@@ -21,16 +23,29 @@ from radixserve.models.decoder import Decoder
 from radixserve.models.files import fetch_weights
 from radixserve.models.layers import Parts
 from radixserve.models.weights import DummyWeights, Safetensors
+from radixserve.ops import host
 from radixserve.ops.batch import Batch, SlotTable, StateTable
 from radixserve.ops.select import select_ops
 
 log = logging.getLogger(__name__)
+
+# Beside a GPU. A CPU's step takes far longer than its masks, and its cores are taken.
+MASK_THREADS = 8
 
 
 class Pending(NamedTuple):
     chosen: list[Chosen]
     orders: list[int]
     wait: Callable[[], None]
+    guides: dict[int, Guide]  # those that have yet to get their token
+
+    def tell_guides(self) -> None:
+        if self.guides:
+            self.wait()
+            tokens = [token for run in self.chosen for token in run.tokens.tolist()]
+            for row, guide in self.guides.items():
+                guide.take(tokens[row])
+            self.guides.clear()
 
 
 @contextmanager
@@ -82,7 +97,9 @@ class Engine:
         self.pools = Pools(parts, sizes)
         log.info("Running in %s on %s, with %s.", ops.dtype, ops.device, ops.name)
         self._forward = ops.compile(self._model.forward, min(tokens, sizes["full"]), sequences)
-        self._last: list[Chosen] = []
+        threads = min(max(host.usable_cores() // 2, 1), MASK_THREADS) if ops.asynchronous else 1
+        self.grammars = Grammars(folder, self.config.vocab, self.config.eos_ids, threads)
+        self._last = Pending([], [], ops.fence(), {})
         self._warm_up()
 
     @_memory_errors()
@@ -92,16 +109,21 @@ class Engine:
         batch, chosen = step.batch, []
         if len(batch.token_ids):
             if batch.token_ids.min() < 0:
-                batch = self._ops.fill_in(batch, torch.cat([run.on_device for run in self._last]))
+                batch = self._ops.fill_in(batch, torch.cat([run.on_device for run in self._last.chosen]))
             hidden = self._forward(batch)
-            chosen = choose(
-                self._ops, self._model.logits, hidden, batch.positions[batch.outputs], step.choices
-            )
-        self._last = chosen
-        return Pending(chosen, [order.id for order in step.orders], self._ops.fence())
+            if step.guides:
+                # They need the last step's tokens. The device has this forward pass to go on with while
+                # the host waits for those, and computes masks from them.
+                self._last.tell_guides()
+            chosen = choose(self._ops, self._model.logits, hidden, step, self.grammars)
+        self._last = Pending(
+            chosen, [order.id for order in step.orders], self._ops.fence(), dict(step.guides)
+        )
+        return self._last
 
     def collect(self, pending: Pending) -> StepResult:
         pending.wait()
+        pending.tell_guides()
         result = StepResult([], finished_orders=pending.orders)
         for run in pending.chosen:
             result.scores |= run.scores(len(result.tokens))
@@ -113,4 +135,7 @@ class Engine:
         zero = np.zeros(1, np.int32)
         tables = dict.fromkeys(self.pools.sizes.keys() - {"recurrent"}, SlotTable(zero, zero, zero))
         batch = Batch(zero, zero, zero, zero, tables, StateTable(zero, zero - 1))
-        self.collect(self.submit(Step(batch, Choices.unpack(Choices.pack()))))
+        choices = Choices.unpack(Choices.pack())
+        self.collect(self.submit(Step(batch, choices)))
+        if self.asynchronous:  # Edited rows have kernels of their own.
+            self.collect(self.submit(Step(batch, choices, guides={0: Guide(None)})))

@@ -1,6 +1,7 @@
 """From hidden states to tokens and their log-probabilities."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -8,9 +9,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from radixserve.engine.step import NO_LOGPROBS, SAMPLE, Choices, TokenScore
+from radixserve.engine.grammars import Grammars
+from radixserve.engine.guide import Guide
+from radixserve.engine.step import NO_LOGPROBS, SAMPLE, Step, TokenScore
 from radixserve.ops.base import Logprobs, Ops
 from radixserve.ops.batch import Ints, Sampling
+from radixserve.ops.edits import CHANGE, Edits
 
 
 class Chosen(NamedTuple):
@@ -45,17 +49,42 @@ def random_draws(seeds: NDArray[np.uint64], positions: Ints) -> NDArray[np.float
     return (bits >> np.uint64(11)).astype(np.float64) / 2**53
 
 
+def _edits(guides: dict[int, Guide], grammars: Grammars) -> Edits:
+    rows = sorted(guides, key=lambda row: guides[row].matcher is None)
+    masks = grammars.masks([guide.matcher for guide in guides.values() if guide.matcher])
+    changes = [penalties.changes if (penalties := guides[row].penalties) else b"" for row in rows]
+    starts = np.cumsum([0, *map(len, changes)], dtype=np.int32) // CHANGE.itemsize
+    return Edits(np.array(rows, np.int32), masks, np.frombuffer(b"".join(changes), CHANGE), starts)
+
+
+def _sample_edited(ops: Ops, logits: Tensor, s: Sampling, edits: Edits) -> Tensor:
+    """Edited rows are sampled apart: the others need no copy, and log-probabilities stay the model's."""
+    rows = edits.rows
+    theirs = Sampling(s.temperature[rows], s.top_k[rows], s.top_p[rows], s.min_p[rows], s.draws[rows])
+    guided = ops.sample(ops.edit(logits, edits), theirs)
+    if len(rows) == len(logits):
+        tokens = torch.empty_like(guided)
+    else:
+        temperature = s.temperature.copy()
+        temperature[rows] = 0  # the cheapest way to pass over a row
+        tokens = ops.sample(logits, replace(s, temperature=temperature))
+    return tokens.index_copy_(0, ops.upload(rows).long(), guided)
+
+
 def choose(
-    ops: Ops, head: Callable[[Tensor], Tensor], hidden: Tensor, positions: Ints, choices: Choices
+    ops: Ops, head: Callable[[Tensor], Tensor], hidden: Tensor, step: Step, grammars: Grammars
 ) -> list[Chosen]:
-    c = choices
+    c, positions = step.choices, step.batch.positions[step.batch.outputs]
     draws = random_draws(c.seeds, positions) if c.temperature.any() else np.zeros(len(positions))
     runs = []
     for first in range(0, len(positions), ops.logit_rows):
         rows = slice(first, first + ops.logit_rows)
         logits = head(hidden[rows])
         sampling = Sampling(c.temperature[rows], c.top_k[rows], c.top_p[rows], c.min_p[rows], draws[rows])
-        tokens = ops.sample(logits, sampling)
+        if guides := {row - first: guide for row, guide in step.guides.items() if first <= row < rows.stop}:
+            tokens = _sample_edited(ops, logits, sampling, _edits(guides, grammars))
+        else:
+            tokens = ops.sample(logits, sampling)
         if c.targets[rows].max() != SAMPLE:
             targets = ops.upload(c.targets[rows])
             tokens = torch.where(targets == SAMPLE, tokens, targets)

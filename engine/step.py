@@ -1,4 +1,4 @@
-"""What goes into the engine and what comes out: plain data, with no tensors."""
+"""What goes into the engine and what comes out, with no tensors. All but guides is plain data."""
 
 import struct
 from collections.abc import Sequence
@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from radixserve.engine.guide import Guide
 from radixserve.ops.batch import Batch, Floats, Ints
 
 SAMPLE = -1
@@ -69,6 +70,7 @@ class Step:
     batch: Batch
     choices: Choices
     orders: Sequence[Order] = ()
+    guides: dict[int, Guide] = field(default_factory=dict)  # by output row, where there is one
 
 
 class TokenScore(NamedTuple):

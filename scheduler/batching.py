@@ -9,6 +9,7 @@ import numpy as np
 from radixserve.cache import BasePrefixCache, Order
 from radixserve.cache.lease import STATE_POOL
 from radixserve.cache.tree import common_tokens
+from radixserve.engine.guide import Guide
 from radixserve.engine.step import Choices, Step
 from radixserve.ops.batch import Batch, Ints, SlotTable, StateTable
 from radixserve.scheduler.planner import Work
@@ -43,6 +44,7 @@ class Batcher:
         token_ids: list[int] = []
         outputs: list[int] = []
         choices: list[bytes] = []
+        guides: dict[int, Guide] = {}
         for work in works:
             request = work.request
             if not work.decodes:
@@ -60,6 +62,8 @@ class Batcher:
                 request.sampled_row = work.row
                 outputs.append(len(token_ids) - 1)
                 choices.append(request.choice)
+                if request.guide:
+                    guides[work.row] = request.guide
 
         ends = _ints([work.end for work in works])
         counts = ends - _ints([work.start for work in works])
@@ -71,7 +75,7 @@ class Batcher:
         tables = {pool: SlotTable(self._cache.slot_table(pool), starts, shared) for pool in self._pools}
         states = _states(works, len(token_ids)) if self._recurrent else None
         batch = Batch(_ints(token_ids), positions, sequences, _ints(outputs), tables, states)
-        return Step(batch, Choices.unpack(b"".join(choices)), orders)
+        return Step(batch, Choices.unpack(b"".join(choices)), orders, guides)
 
     def _arrange(self, works: list[Work]) -> list[Work]:
         """Sort by slots, which makes neighbours of those that share a prefix, and find what they share."""

@@ -1,11 +1,18 @@
 """A request is a list of tokens, and a count of those computed that keeps catching up."""
 
+import copy
 from array import array
 from collections.abc import Sequence
+from typing import TYPE_CHECKING, Self
 
 from radixserve.cache import Lease, RadixKey
+from radixserve.engine.guide import Guide
+from radixserve.engine.penalties import Penalties, has_penalties
 from radixserve.engine.step import SAMPLE, Choices, TokenScore
 from radixserve.scheduler.messages import FinishReason, Generate, Output
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
 
 
 class Request:
@@ -29,6 +36,8 @@ class Request:
         )
         self.likely_cached = 0  # while it waits: what the cache held when it last looked
         self.prompt_length = len(spec.prompt)
+        self.guide = self._guide()
+        self.restarted = False
         self._left = spec.max_tokens - len(spec.output)
         # The last token of a full answer is sampled, but never computed.
         self.computable = len(self.tokens) + max(self._left - 1, 0)
@@ -56,13 +65,33 @@ class Request:
         self.scheduled = self.confirmed = self.resumed = length
         self.expected = len(self.tokens)
 
+    def follow(self, matcher: "LLMatcher") -> None:
+        """From now on, keep to a matcher that is at its grammar's start."""
+        if output := self.tokens[self.prompt_length :].tolist():
+            matcher.consume_tokens(output)
+        self.guide = self.guide or Guide(None)
+        self.guide.matcher = matcher
+
+    def restart(self) -> Self:
+        """A successor without a matcher, that any step in flight knows nothing of."""
+        successor = copy.copy(self)
+        successor.guide = self._guide()
+        successor.restarted, successor.placed = True, False
+        return successor
+
+    def fail(self, error: str) -> Output:
+        return Output(self.spec.id, self.cached_tokens or 0, finish="stop", error=error)
+
     def score_prompt(self, scores: Sequence[TokenScore]) -> None:
         self._prompt_scores += scores
         self.unscored = self.unscored[len(scores) :]
 
     def append(self, token: int, score: TokenScore | None) -> Output | None:
         """Take a sampled token. Returns what to tell the front end now, if anything."""
-        spec, unsent = self.spec, self._unsent
+        spec, unsent, guide = self.spec, self._unsent, self.guide
+        if guide and guide.error:
+            reason = guide.error.splitlines()[0]
+            return self.fail(f"The grammar could not be followed ({reason}). Simplify it.")
         finish: FinishReason | None = None
         if self._left > 0:
             self.tokens.append(token)
@@ -70,7 +99,7 @@ class Request:
             if score:
                 self._scores.append(score)
         self._left -= 1
-        if token in spec.stop_ids and unsent:
+        if (token in spec.stop_ids or (guide and guide.complete)) and unsent:
             finish = "stop"
         elif self._left <= 0:
             finish = "length"
@@ -81,3 +110,7 @@ class Request:
             output.scores, output.prompt_scores = self._scores, self._prompt_scores
             self._scores, self._prompt_scores = [], []
         return output
+
+    def _guide(self) -> Guide | None:
+        spec = self.spec
+        return Guide(Penalties(spec, self.tokens[self.prompt_length :])) if has_penalties(spec) else None

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from radixserve.cache import BasePrefixCache
+from radixserve.engine.grammars import Grammars
 from radixserve.engine.step import Step, StepResult
 from radixserve.scheduler.batching import Batcher
+from radixserve.scheduler.compiling import Compiling
 from radixserve.scheduler.messages import Abort, Command, Flush, Flushed, Generate, Output, Reply
 from radixserve.scheduler.options import Options
 from radixserve.scheduler.planner import Budget, Work, plan_batch, publish, retire
@@ -18,6 +20,7 @@ from radixserve.scheduler.stats import Stats
 class StepRunner(Protocol):
     asynchronous: bool  # whether submit returns before the step is done
     prefill_tokens: int
+    grammars: Grammars
 
     def submit(self, step: Step) -> Any: ...
     def collect(self, pending: Any) -> StepResult: ...
@@ -33,6 +36,7 @@ class Scheduler:
         self.engine, self.cache = engine, cache
         self.queue = Queue(options.schedule_policy)
         self.running: list[Request] = []  # in order of admission
+        self._compiling = Compiling()
         self._batcher = Batcher(cache, pools)
         self._budget = Budget(engine.prefill_tokens, options.max_running_requests)
         self._overlap = engine.asynchronous and not options.disable_overlap_schedule
@@ -48,8 +52,7 @@ class Scheduler:
     def handle(self, command: Command) -> list[Reply]:
         match command:
             case Generate():
-                self._requests[command.id] = request = Request(command, self._steps)
-                self.queue.add(request)
+                self._add(Request(command, self._steps))
             case Abort() if command.id in self._requests:
                 self._remove(self._requests[command.id])
             case Flush():
@@ -58,17 +61,41 @@ class Scheduler:
 
     def step(self) -> list[Output]:
         """Start a step and confirm one: the same, or with overlap the one before."""
+        failed = self._queue_compiled() if self._compiling else []
         started = time.perf_counter()
         landing = self._submit()
         if self._overlap:
             landing, self._in_flight = self._in_flight, landing
         if not landing:
-            return []
+            return failed
         works, pending = landing
         outputs = self._advance(works, self.engine.collect(pending))
         self._stats.count(works, started)
         self._stats.log_if_due(len(self.running), len(self.queue), self.cache)
-        return outputs
+        return failed + outputs
+
+    def _add(self, request: Request) -> None:
+        spec = request.spec
+        self._requests[spec.id] = request
+        if spec.grammar is None:
+            self.queue.add(request)
+        else:
+            future = self.engine.grammars.compile(spec.grammar, spec.id, shared=not request.restarted)
+            self._compiling.add(request, future)
+
+    def _queue_compiled(self) -> list[Output]:
+        """Returns the ends of those whose grammar does not compile."""
+        if len(self._compiling) == len(self._requests) and not self._in_flight:
+            self._compiling.nap()
+        failed = []
+        for request, error in self._compiling.done():
+            if error:
+                failed.append(request.fail(f"The grammar does not compile: {error}"))
+                self._remove(request)
+            else:
+                request.arrival = self._steps
+                self.queue.add(request)
+        return failed
 
     def _submit(self) -> Submitted | None:
         self._steps += 1
@@ -92,14 +119,19 @@ class Scheduler:
             if work.scoring:
                 request.score_prompt([scores[i] for i in range(row - len(work.scoring), row)])
             if work.samples and (output := request.append(tokens[row], scores.get(row))):
-                outputs.append(output)
                 if output.finish:
                     self._remove(request)
+                    if output.error and not request.restarted:  # The fault may be a sharer's: see Grammars.
+                        self._add(request.restart())
+                        continue
+                outputs.append(output)
         return outputs
 
     def _remove(self, request: Request) -> None:
         del self._requests[request.spec.id]
         if request.lease:
             retire(request, self.running, self.cache)
+        elif request in self._compiling:
+            self._compiling.remove(request)
         else:
             self.queue.remove(request)

@@ -17,6 +17,7 @@ from radixserve.ops.cuda.kernels import INTERPRETED
 from radixserve.ops.cuda.kernels.activation import scale_by_gates
 from radixserve.ops.cuda.kernels.delta_chunks import advance_runs
 from radixserve.ops.cuda.kernels.delta_step import advance_singles
+from radixserve.ops.cuda.kernels.edit import edit
 from radixserve.ops.cuda.kernels.embed import embed
 from radixserve.ops.cuda.kernels.experts import mix_experts
 from radixserve.ops.cuda.kernels.linear import matmul, matvec
@@ -25,6 +26,7 @@ from radixserve.ops.cuda.kernels.product import product
 from radixserve.ops.cuda.kernels.quantized import rearrange
 from radixserve.ops.cuda.kernels.rotate import rotate_and_store
 from radixserve.ops.cuda.kernels.sample import sample
+from radixserve.ops.edits import Edits
 from radixserve.ops.specs import Activation, DeltaHeads, DeltaWeights, Experts, Heads, Norm, Packed, Quantized
 
 # Sequences. A decoding step is padded to the next, and a larger one runs without a graph.
@@ -151,6 +153,10 @@ class CudaOps(Ops):
 
     def take_outputs(self, x: Tensor, batch: Batch) -> Tensor:
         return x.index_select(0, self._inputs(batch).outputs)
+
+    def edit(self, logits: Tensor, edits: Edits) -> Tensor:
+        e = edits
+        return edit(logits, *self._gpu.upload([e.rows, e.masks, e.changes.view("int32"), e.starts]))
 
     def sample(self, logits: Tensor, sampling: Sampling) -> Tensor:
         s = sampling

@@ -1,0 +1,29 @@
+"""The part of sampling that follows a request from token to token."""
+
+from typing import TYPE_CHECKING
+
+from radixserve.engine.penalties import Penalties
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
+
+class Guide:
+    """It lives on the host, with its request, so it outlasts preemption and there is nothing to free.
+
+    The engine gives it each token as it learns of it: after `collect`, it has had that step's and no later.
+    """
+
+    def __init__(self, penalties: Penalties | None) -> None:
+        self.penalties = penalties
+        self.matcher: LLMatcher | None = None
+        self.complete = False  # whether the grammar can take no more
+        self.error = ""  # If there is one, the last token is not to be used.
+
+    def take(self, token: int) -> None:
+        if self.penalties:
+            self.penalties.take(token)
+        if matcher := self.matcher:
+            matcher.consume_token(token)
+            if matcher.is_stopped():
+                self.complete, self.error = True, matcher.get_error()
