@@ -86,8 +86,8 @@ struct Fp8 {
   }
 
   static INLINE void decode(Bytes unit, int, const Words*, Words& left, Words& right) {
-    const Bytes magnitude = unit & 0x7f, last = Bytes{} + kSubnormals,
-                code = magnitude < last ? magnitude : last;
+    const Bytes magnitude = unit & 0x7f;
+    const Bytes code = magnitude > kSubnormals ? Bytes{} + kSubnormals : magnitude;
     const Bytes low = look_up(table_of([](int i) { return entry(i) - (i % kSubnormals << 4); }), code);
     const Bytes high = look_up(table_of([](int i) { return entry(i) >> 8; }), code);
     interleave(low + ((Bytes)((Words)unit << 4) & 0xf0), (high + high_nibbles(magnitude)) | (unit & 0x80),
@@ -107,7 +107,7 @@ constexpr int place_in_unit(int column) {
 
 template <class E>
 void pack_strip(const PackArgs& a, int strip) {
-  constexpr int kUnitInputs = 2 * E::kUnitWords;
+  constexpr int kBlockUnits = kBlockInputs / 2 / E::kUnitWords;
   const int row_bytes = a.inputs / E::kUnitWords, outputs = a.rows / (1 + a.gated);
   uint32_t* block = a.out + strip * strip_words<E>(a.inputs);
   for (int first = 0; first < a.inputs; first += kBlockInputs, block += strip_words<E>(kBlockInputs)) {
@@ -118,10 +118,13 @@ void pack_strip(const PackArgs& a, int strip) {
       if (output >= outputs) continue;
       const size_t row = output + (a.gated && column % kPanel >= kLanes ? outputs : 0);
       block[c] = E::pack_scales(a.scales, row, a.inputs, first);
-      const uint8_t* from = a.data + row * row_bytes + first / kUnitInputs * 2;
+      const uint8_t* from = a.data + row * row_bytes + first / E::kUnitWords;
+      uint16_t units[kBlockUnits] = {};
+      prefetch<sizeof units / 4>(from + bytes);
+      std::memcpy(units, from, bytes);
+      for (uint16_t& unit : units) unit = E::pack_unit(unit);
       uint16_t* to = reinterpret_cast<uint16_t*>(block + kStrip) + place_in_unit(c);
-      for (int u = 0; u < bytes / 2; ++u) to[u * kStrip] = E::pack_unit(load<uint16_t>(from + 2 * u));
-      if (bytes % 2) to[bytes / 2 * kStrip] = E::pack_unit(from[bytes - 1]);
+      for (int u = 0; u < ceil_div(bytes, 2); ++u) to[u * kStrip] = units[u];
     }
   }
 }

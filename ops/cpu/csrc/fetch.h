@@ -23,6 +23,19 @@ struct FetchAhead {
   INLINE void step() { distance += drift; }
 };
 
+// Quantized weights, while the tile is busy with a decoded copy of those before them.
+struct FetchEvenly {
+  static constexpr int kTurnWords = 2 * kLanes;
+  const uint32_t* next;
+  int pace;  // in words, at most kTurnWords
+
+  INLINE void panel(const uint32_t*) {
+    prefetch<kTurnWords>(next);
+    next += pace;
+  }
+  INLINE void step() const {}
+};
+
 // Keys and values, from a list of pieces.
 struct FetchList {
   static constexpr int kPieceWords = 64;

@@ -38,6 +38,7 @@ struct QuantizedProduct {
   // Decoding takes a third of the registers.
   static constexpr int kFusedSums = kAccumulators * 2 / 3, kFusedRows = 4;
   static constexpr size_t kBlockWords = strip_words<E>(kBlockInputs);
+  // Decoding fetches this far down the strip.
   static constexpr size_t kAheadWords = 1024;
 
   // Calls use(word, panel, left columns, right columns) for P panels, word by word.
@@ -46,12 +47,13 @@ struct QuantizedProduct {
     constexpr int kGroupWords = kGroupInputs / 2;
     const uint32_t* unit = block + kStrip + first_panel * kLanes;
     prefetch<P * kPanel>(block + first_panel * kPanel + kAheadWords);
+    size_t word = 0;
     for (int group = 0; group < groups; ++group) {
       Words scales[2 * P];
       unrolled<2 * P>([&](auto c) ALWAYS_INLINE {
         scales[c] = E::group_scale(load<Words>(block + first_panel * kPanel + c * kLanes), group);
       });
-      ROLLED for (int word = group * kGroupWords; word < (group + 1) * kGroupWords; word += E::kUnitWords) {
+      ROLLED for (const size_t end = word + kGroupWords; word != end; word += E::kUnitWords) {
         prefetch<P * kLanes>(unit + kAheadWords);
         unrolled<P * E::kUnitWords>([&](auto i) ALWAYS_INLINE {
           constexpr int panel = i / E::kUnitWords, within = i % E::kUnitWords;
@@ -61,7 +63,7 @@ struct QuantizedProduct {
             const auto widen = [&](Words v) ALWAYS_INLINE {
               return kParts == 1 ? (Vec)v : part ? second_of_pairs(v) : first_of_pairs(v);
             };
-            use(size_t(word + within) * kParts + part, Constant<panel>{}, widen(left), widen(right));
+            use((word + within) * kParts + part, Constant<panel>{}, widen(left), widen(right));
           });
         });
         unit += kTilePanels * kLanes;
@@ -98,18 +100,16 @@ struct QuantizedProduct {
     Product p{nullptr, row_stride, panels[0], std::size(panels[0]), Decoded::words(groups * kGroupInputs),
               sums[0], P * kPanel};
     // Between them, the tiles fetch the next block.
-    const uint32_t* next = block + kBlockWords;
-    const int lines = ceil_div(kBlockWords / kLineWords, ceil_div(count, kTileRows) * kTilePanels / P);
-    FetchList nothing{};
+    const int turns = ceil_div(count, kTileRows) * kTilePanels * p.words / kStepWords;
+    FetchEvenly fetch{block + kBlockWords, std::min(ceil_div(kBlockWords, turns), FetchEvenly::kTurnWords)};
     ROLLED for (int first = 0; first < kTilePanels; first += P) {
       decode<P>(first, [&](size_t word, int panel, Vec left, Vec right) ALWAYS_INLINE {
         store(panels[panel] + word * kPanel, left);
         store(panels[panel] + word * kPanel + kLanes, right);
       });
       for_each_tile(0, count, [&]<int R>(int row) {
-        ROLLED for (int i = 0; i < lines; ++i, next += kLineWords) prefetch<kLineWords>(next);
         p.rows = rows + row * row_stride;
-        multiply_tile<Decoded, R, P>(p, 0, nothing);
+        multiply_tile<Decoded, R, P>(p, 0, fetch);
         ROLLED for (int r = 0; r < R; ++r) {
           for (int c = 0; c < P * kPanel; c += kLanes)
             add_to_total(row + r, first * kPanel + c, load(sums[r] + c));
