@@ -138,4 +138,4 @@ class Engine:
         choices = Choices.unpack(Choices.pack())
         self.collect(self.submit(Step(batch, choices)))
         if self.asynchronous:  # Edited rows have kernels of their own.
-            self.collect(self.submit(Step(batch, choices, guides={0: Guide(None)})))
+            self.collect(self.submit(Step(batch, choices, guides={0: Guide()})))

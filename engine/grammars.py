@@ -33,6 +33,11 @@ class Grammars:
         self._tokenizer: LLTokenizer | None = None
         self._executor: LLExecutor | None = None
 
+    @property
+    def eos_ids(self) -> list[int]:
+        """The model's and the tokenizer's, once a grammar has been compiled."""
+        return self._tokenizer.eos_tokens if self._tokenizer else []
+
     def compile(self, grammar: str, request_id: int, *, shared: bool) -> "Future[LLMatcher]":
         """A matcher at the grammar's start, to be copied. Asking for an unshared one drops the shared."""
         key = grammar, request_id % self._threads

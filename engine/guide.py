@@ -14,9 +14,8 @@ class Guide:
     The engine gives it each token as it learns of it: after `collect`, it has had that step's and no later.
     """
 
-    def __init__(self, penalties: Penalties | None) -> None:
-        self.penalties = penalties
-        self.matcher: LLMatcher | None = None
+    def __init__(self, penalties: Penalties | None = None, matcher: "LLMatcher | None" = None) -> None:
+        self.penalties, self.matcher = penalties, matcher
         self.complete = False  # whether the grammar can take no more
         self.error = ""  # If there is one, the last token is not to be used.
 

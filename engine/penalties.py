@@ -1,7 +1,7 @@
 """What a request's settings and history do to its logits."""
 
 import struct
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Protocol
 
 import numpy as np
@@ -36,19 +36,22 @@ class Penalties:
     """Keeps one change for each token that has any, packed, so that a step need only join them.
 
     A change is a function of the token's count, so it is the same however the history came about.
+    `banned` tokens are so throughout, and stop tokens until `min_tokens`.
     """
 
-    def __init__(self, settings: Settings, output: Iterable[int]) -> None:
+    def __init__(self, settings: Settings, output: Iterable[int], banned: Collection[int]) -> None:
         self._settings, self._counting = settings, _counts_tokens(settings)
         self._counts: dict[int, int] = {}  # in the output
-        self._banned_for = settings.min_tokens
+        self._until_stops = settings.min_tokens
+        self._always_banned = set(banned)
+        self._banned = {*banned, *(settings.stop_ids if settings.min_tokens else ())}
         seen = list(set(settings.prompt)) if settings.repetition_penalty != 1 else []
         changes = np.zeros(len(seen), CHANGE)
         changes["token"], changes["penalty"] = seen, settings.repetition_penalty
         self.changes = bytearray(changes.tobytes())
         self._places = dict(zip(seen, range(0, len(self.changes), _CHANGE.size), strict=True))
         self._prompt_end = len(self.changes)
-        for token in (*settings.logit_bias, *settings.stop_ids):
+        for token in (*settings.logit_bias, *self._banned):
             self._write(token)
         for token in output:
             self.take(token)
@@ -58,8 +61,9 @@ class Penalties:
             count = self._counts[token] = self._counts.get(token, 0) + 1
             if count == 1 or self._settings.frequency_penalty:
                 self._write(token)
-        self._banned_for -= 1
-        if self._banned_for == 0:
+        self._until_stops -= 1
+        if self._until_stops == 0:
+            self._banned = self._always_banned
             for stop in self._settings.stop_ids:
                 self._write(stop)
 
@@ -68,6 +72,6 @@ class Penalties:
         place = self._places.setdefault(token, len(self.changes))
         penalty = s.repetition_penalty if count or place < self._prompt_end else 1
         offset = s.logit_bias.get(token, 0) - s.presence_penalty * (count > 0) - s.frequency_penalty * count
-        if self._banned_for > 0 and token in s.stop_ids:
+        if token in self._banned:
             offset = BANNED
         self.changes[place : place + _CHANGE.size] = _CHANGE.pack(token, penalty, offset)

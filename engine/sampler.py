@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -53,22 +54,20 @@ def _edits(guides: dict[int, Guide], grammars: Grammars) -> Edits:
     rows = sorted(guides, key=lambda row: guides[row].matcher is None)
     masks = grammars.masks([guide.matcher for guide in guides.values() if guide.matcher])
     changes = [penalties.changes if (penalties := guides[row].penalties) else b"" for row in rows]
-    starts = np.cumsum([0, *map(len, changes)], dtype=np.int32) // CHANGE.itemsize
+    starts = np.array([0, *accumulate(len(each) // CHANGE.itemsize for each in changes)], np.int32)
     return Edits(np.array(rows, np.int32), masks, np.frombuffer(b"".join(changes), CHANGE), starts)
 
 
 def _sample_edited(ops: Ops, logits: Tensor, s: Sampling, edits: Edits) -> Tensor:
     """Edited rows are sampled apart: the others need no copy, and log-probabilities stay the model's."""
-    rows = edits.rows
+    rows, edited = edits.rows, ops.edit(logits, edits)
+    if rows.tolist() == list(range(len(logits))):
+        return ops.sample(edited, s)
     theirs = Sampling(s.temperature[rows], s.top_k[rows], s.top_p[rows], s.min_p[rows], s.draws[rows])
-    guided = ops.sample(ops.edit(logits, edits), theirs)
-    if len(rows) == len(logits):
-        tokens = torch.empty_like(guided)
-    else:
-        temperature = s.temperature.copy()
-        temperature[rows] = 0  # the cheapest way to pass over a row
-        tokens = ops.sample(logits, replace(s, temperature=temperature))
-    return tokens.index_copy_(0, ops.upload(rows).long(), guided)
+    temperature = s.temperature.copy()
+    temperature[rows] = 0  # the cheapest way to pass over a row
+    tokens = ops.sample(logits, replace(s, temperature=temperature))
+    return tokens.index_copy_(0, ops.upload(rows).long(), ops.sample(edited, theirs))
 
 
 def choose(

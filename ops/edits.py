@@ -19,7 +19,8 @@ class Edits:
     rows: Ints  # those of the logits that change
     # [masked, words] For the first of `rows`. Token t is allowed if word t // 32 has bit t % 32.
     masks: Ints
-    changes: NDArray[np.void]  # CHANGEs, row by row. A row names no token twice.
+    # CHANGEs, row by row, and at most one for a token. A tokenizer's EOS may lie past the logits' end.
+    changes: NDArray[np.void]
     starts: Ints  # [rows + 1] in `changes`
 
 
@@ -34,6 +35,8 @@ def edited(logits: Floats, edits: Edits) -> Floats:
             out[i] = logits[row]
     if len(changes := edits.changes):
         places = np.repeat(np.arange(len(out)) * vocab, np.diff(edits.starts)) + changes["token"]
+        if (outside := changes["token"] >= vocab).any():
+            places, changes = places[~outside], changes[~outside]
         old, penalty = out.take(places), changes["penalty"]
         out.ravel()[places] = np.where(old < 0, old * penalty, old / penalty) + changes["offset"]
     return out

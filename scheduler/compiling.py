@@ -1,6 +1,5 @@
 """The requests that wait for their grammars, before they join the queue."""
 
-from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import TYPE_CHECKING
 
@@ -27,15 +26,12 @@ class Compiling:
         self._futures[request] = future
 
     def remove(self, request: Request) -> None:
-        if (future := self._futures.pop(request)) not in self._futures.values():
+        future = self._futures.pop(request)
+        if not future.done() and future not in self._futures.values():
             future.cancel()
 
     def nap(self) -> None:
         wait(self._futures.values(), NAP_SECONDS, FIRST_COMPLETED)
 
-    def done(self) -> Iterator[tuple[Request, BaseException | None]]:
-        """Those that have their matcher now, and leave, and those that cannot, and stay to be removed."""
-        for request, future in [pair for pair in self._futures.items() if pair[1].done()]:
-            if not (error := future.exception()):
-                request.follow(self._futures.pop(request).result().deep_copy())
-            yield request, error
+    def done(self) -> list[tuple[Request, "Future[LLMatcher]"]]:
+        return [pair for pair in self._futures.items() if pair[1].done()]

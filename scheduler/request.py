@@ -2,7 +2,7 @@
 
 import copy
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Self
 
 from radixserve.cache import Lease, RadixKey
@@ -36,7 +36,9 @@ class Request:
         )
         self.likely_cached = 0  # while it waits: what the cache held when it last looked
         self.prompt_length = len(spec.prompt)
-        self.guide = self._guide()
+        # With a grammar, it comes with the matcher.
+        penalised = spec.grammar is None and has_penalties(spec)
+        self.guide = Guide(Penalties(spec, spec.output, ())) if penalised else None
         self.restarted = False
         self._left = spec.max_tokens - len(spec.output)
         # The last token of a full answer is sampled, but never computed.
@@ -65,17 +67,18 @@ class Request:
         self.scheduled = self.confirmed = self.resumed = length
         self.expected = len(self.tokens)
 
-    def follow(self, matcher: "LLMatcher") -> None:
+    def follow(self, matcher: "LLMatcher", eos_ids: Iterable[int]) -> None:
         """From now on, keep to a matcher that is at its grammar's start."""
-        if output := self.tokens[self.prompt_length :].tolist():
+        spec, output = self.spec, self.tokens[self.prompt_length :].tolist()
+        if output:
             matcher.consume_tokens(output)
-        self.guide = self.guide or Guide(None)
-        self.guide.matcher = matcher
+        ignored = set(eos_ids).difference(spec.stop_ids)  # Any EOS would end the grammar.
+        penalties = Penalties(spec, output, ignored) if ignored or has_penalties(spec) else None
+        self.guide = Guide(penalties, matcher)
 
     def restart(self) -> Self:
-        """A successor without a matcher, that any step in flight knows nothing of."""
+        """A successor, to follow a new matcher, that a step in flight knows nothing of."""
         successor = copy.copy(self)
-        successor.guide = self._guide()
         successor.restarted, successor.placed = True, False
         return successor
 
@@ -110,7 +113,3 @@ class Request:
             output.scores, output.prompt_scores = self._scores, self._prompt_scores
             self._scores, self._prompt_scores = [], []
         return output
-
-    def _guide(self) -> Guide | None:
-        spec = self.spec
-        return Guide(Penalties(spec, self.tokens[self.prompt_length :])) if has_penalties(spec) else None

@@ -88,11 +88,13 @@ class Scheduler:
         if len(self._compiling) == len(self._requests) and not self._in_flight:
             self._compiling.nap()
         failed = []
-        for request, error in self._compiling.done():
-            if error:
+        for request, future in self._compiling.done():
+            if error := future.exception():
                 failed.append(request.fail(f"The grammar does not compile: {error}"))
                 self._remove(request)
             else:
+                self._compiling.remove(request)
+                request.follow(future.result().deep_copy(), self.engine.grammars.eos_ids)
                 request.arrival = self._steps
                 self.queue.add(request)
         return failed

@@ -21,7 +21,7 @@ def test_edits_match_the_reference(monkeypatch, dtype, masked, counts):
     (ops, reference), rng, vocab = both(dtype), np.random.default_rng(0), 261
     logits = torch.from_numpy(rng.normal(0, 5, (5, vocab))).to(ops.device, dtype)
     changes = np.zeros(sum(counts), CHANGE)
-    changes["token"] = np.concatenate([rng.permutation(vocab)[:count] for count in counts])
+    changes["token"] = np.concatenate([rng.permutation(vocab + 20)[:count] for count in counts])
     changes["penalty"], changes["offset"] = rng.uniform(0.5, 2, len(changes)), rng.normal(0, 50, len(changes))
     masks = rng.integers(-(2**31), 2**31, (masked, 9), np.int32)
     edits, before = (

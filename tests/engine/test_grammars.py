@@ -101,6 +101,12 @@ def test_each_eos_may_end_a_grammar_that_could_go_on_but_not_before_min_tokens(s
     assert [answers[i].tokens for i in range(3)] == [[97, EOS], [97, END_OF_TURN], [97, 97, 97, EOS]]
 
 
+def test_an_ignored_eos_does_not_cut_a_grammar_short(scripted):
+    request = ask(0, "start: /a{1,5}/", stop_ids=[], logit_bias={EOS: 100, END_OF_TURN: 100})
+    answer = run(start(scripted), request)[0]
+    assert (bytes(answer.tokens), answer.finish) == (b"aaaaa", "stop")
+
+
 def test_min_tokens_gives_way_where_the_grammar_allows_only_a_stop_token(tiny):
     request = ask(0, 'start: "a" </s>', min_tokens=9, temperature=1e-5, top_k=3)
     assert run(start(tiny()), request)[0].tokens == [97, EOS]

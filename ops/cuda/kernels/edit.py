@@ -42,8 +42,8 @@ def _change(
     )
     while first < end:
         at = first + tl.arange(0, BLOCK)
-        inside = at < end
-        token = tl.load(changes + 3 * at, inside, 0)
+        token = tl.load(changes + 3 * at, at < end, VOCAB)
+        inside = token < VOCAB
         penalty = tl.load(changes + 3 * at + 1, inside, 1).to(tl.float32, bitcast=True)
         offset = tl.load(changes + 3 * at + 2, inside, 0).to(tl.float32, bitcast=True)
         logit = tl.load(row + token, inside, 0)
