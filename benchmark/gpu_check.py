@@ -22,7 +22,11 @@ import torch
 ROOT = Path(__file__).parents[1]
 PART_SECONDS = 570
 LOG_CHARACTERS = 6000
-TARGETS = {"single": 0.80, "prefill": 0.65, "gsm8k": 4.83}  # for an H100
+TARGETS = {"single": 0.80, "prefill": 0.65}  # for an H100
+# What SGLang published. Its 2.68 is for Qwen3-Next, which has the same layers and does not fit one GPU.
+GAINS = {"Qwen3-32B": 4.83, "gpt-oss-20b": 1.42, "Qwen3.5-35B-A3B": 2.68}
+MAX_PROCESSES = 12  # They share the GPU's memory.
+FAMILY_CASES = 8  # Each family has so many settings, and kernels of its own to compile.
 
 Result = dict[str, Any]
 Results = Iterator[tuple[str, Result]]
@@ -75,25 +79,39 @@ def _backends() -> list[dict[str, Any]]:
     return [{"device": "cuda", "attention_backend": name} for name in names]
 
 
+def _processes(listing: str) -> dict[str, list[str]]:
+    """What each process runs, by name: a test with all its cases, or one family's cases of it."""
+    tests: dict[str, list[str]] = {}
+    for case, test in re.findall(r"^((tests/\S+?::\w+).*)$", listing, re.MULTILINE):
+        tests.setdefault(test, []).append(case)
+    processes = {}
+    for test, cases in tests.items():
+        if "test_models" in test and len(cases) > FAMILY_CASES:
+            processes |= {cases[i]: cases[i : i + FAMILY_CASES] for i in range(0, len(cases), FAMILY_CASES)}
+        else:
+            processes[test] = [test]
+    return processes
+
+
 def correctness(args: argparse.Namespace, deadline: float) -> Results:
     """The tests of ops/cuda: each kernel against the reference, and each family against transformers."""
     pytest = ["-m", "pytest", "-p", "no:cacheprovider", "-k", args.k]
     listing, result = _python(deadline, *pytest, "--collect-only", "-q", "tests/ops/cuda")
     yield "collection", result
 
-    def check(test: str) -> tuple[str, Result]:
-        output, result = _python(deadline, *pytest, "-v", "--tb=short", "--show-capture=no", test)
+    def check(name: str, tests: list[str]) -> tuple[str, Result]:
+        output, result = _python(deadline, *pytest, "-v", "--tb=short", "--show-capture=no", *tests)
         cases = re.findall(r"^tests/.*?::(.*) (PASSED|FAILED|ERROR|SKIPPED)", output, re.MULTILINE)
         counts = {
             kind: sum(outcome == kind.upper() for _, outcome in cases) for kind in ("passed", "skipped")
         }
-        return test, result | counts | {
+        return name, result | counts | {
             "failed": [case for case, outcome in cases if outcome in ("FAILED", "ERROR")]
         }
 
-    tests = dict.fromkeys(re.findall(r"^tests/\S+?::\w+", listing, re.MULTILINE))
-    with ThreadPoolExecutor(max(len(os.sched_getaffinity(0)) // 2, 2)) as pool:
-        for future in as_completed([pool.submit(check, test) for test in tests]):
+    # Most of their time goes to compiling, on one core each.
+    with ThreadPoolExecutor(min(max(len(os.sched_getaffinity(0)) * 3 // 4, 2), MAX_PROCESSES)) as pool:
+        for future in as_completed([pool.submit(check, *each) for each in _processes(listing).items()]):
             yield future.result()
 
 
@@ -108,20 +126,43 @@ def speed(args: argparse.Namespace, deadline: float) -> Results:
                 yield f"{name}, {model}, {options['attention_backend']}", result
 
 
-def cache(args: argparse.Namespace, deadline: float) -> Results:
-    """GSM8K's 8-shot load on Qwen3-32B's shape, over the same without the cache on its first 128."""
+def _gsm8k(args: argparse.Namespace, deadline: float, model: str, options: Result, uncached: int) -> Results:
+    """GSM8K's 8-shot load, over the same without the cache on its first so many questions."""
     files = [path and str(path.resolve()) for path in (args.data_path, args.tokenizer)]
-    tokens = "true" if args.data_path else "random"
+    name = f"gsm8k, {model}, {options['attention_backend']}, {'true' if args.data_path else 'random'} tokens"
+    base = _timing(deadline, "gsm8k", model, options | {"disable_radix_cache": True}, uncached, files)
+    yield f"{name}, no cache", base
+    result = _timing(deadline, "gsm8k", model, options, 1319, files)
+    yield name, _ratio(result, base, "tokens_a_second", GAINS[model])
+
+
+def cache(args: argparse.Namespace, deadline: float) -> Results:
     for options in _backends():
-        name = f"gsm8k, Qwen3-32B, {options['attention_backend']}, {tokens} tokens"
-        base = _timing(deadline, "gsm8k", "Qwen3-32B", options | {"disable_radix_cache": True}, 128, files)
-        yield f"{name}, no cache", base
-        result = _timing(deadline, "gsm8k", "Qwen3-32B", options, 1319, files)
-        yield name, _ratio(result, base, "tokens_a_second", TARGETS["gsm8k"])
+        yield from _gsm8k(args, deadline, "Qwen3-32B", options, 128)
+
+
+def _hybrid(args: argparse.Namespace, deadline: float, model: str) -> Results:
+    """With the default back end. Experts gain from a full batch, so the run without the cache has two."""
+    options = _backends()[0]
+    yield "limits", (limits := _timing(deadline, "limits"))
+    yield (
+        f"single, {model}",
+        _ratio(_timing(deadline, "single", model, options), limits, "bytes_a_second", None),
+    )
+    yield f"prefill, {model}", _timing(deadline, "prefill", model, options)
+    yield from _gsm8k(args, deadline, model, options, 512)
+
+
+def window(args: argparse.Namespace, deadline: float) -> Results:
+    return _hybrid(args, deadline, "gpt-oss-20b")
+
+
+def recurrent(args: argparse.Namespace, deadline: float) -> Results:
+    return _hybrid(args, deadline, "Qwen3.5-35B-A3B")
 
 
 PARTS: dict[str, Callable[[argparse.Namespace, float], Results]] = {
-    part.__name__: part for part in (correctness, speed, cache)
+    part.__name__: part for part in (correctness, speed, cache, window, recurrent)
 }
 
 

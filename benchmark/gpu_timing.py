@@ -6,13 +6,20 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from benchmark.dataset import load_problems, shots
-from benchmark.shapes import SHAPES
+from benchmark.shapes import DENSE, SHAPES
+from radixserve.models.config import load_config
+from radixserve.models.decoder import Decoder
+from radixserve.models.description import MixtureConfig
+from radixserve.models.layers import Parts
+from radixserve.models.layers.mixture import ExpertLinear
+from radixserve.ops.reference import ReferenceOps
 from radixserve.scheduler.messages import Generate
 from radixserve.scheduler.options import Options
 from radixserve.scheduler.scheduler import Scheduler
@@ -47,10 +54,16 @@ def limits(device: str = "cuda", size: int = 8192) -> Figures:
     yield {"bytes_a_second": 2 * len(source) / _best_seconds(lambda: target.copy_(source))}
 
 
-def _start(model: str, options: dict[str, Any]) -> Scheduler:
+@contextmanager
+def _folder(model: str) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(SHAPES[model]))
-        return start_scheduler(folder, Path(folder), Options(load_format="dummy", **options))[0]
+        yield Path(folder)
+
+
+def _start(model: str, options: dict[str, Any]) -> Scheduler:
+    with _folder(model) as folder:
+        return start_scheduler(str(folder), folder, Options(load_format="dummy", **options))[0]
 
 
 def _run(scheduler: Scheduler, prompts: list[list[int]], tokens: int) -> list[float]:
@@ -87,23 +100,33 @@ def _sizes(model: str) -> tuple[int, int, int, int, int]:
     return s["num_hidden_layers"], qkv, rest, hidden * s["vocab_size"], queries
 
 
+def _bytes_a_token(model: str) -> float:
+    """The weights that one token reads: its own experts alone, and not the embedding table."""
+    with _folder(model) as folder:
+        config, parts = load_config(folder), Parts(ReferenceOps(torch.device("cpu"), torch.bfloat16))
+    decoder, mlp = Decoder(parts, config), config.blocks[-1].mlp
+    share = mlp.chosen / mlp.count if isinstance(mlp, MixtureConfig) else 1
+    sizes = [layer.size * (share if isinstance(layer, ExpertLinear) else 1) for layer in parts.loadable]
+    return sum(sizes) - (0 if config.tied else decoder.embedding.size)
+
+
 def single(model: str, options: dict[str, Any], tokens: int = 256) -> Figures:
-    """One user's decoding. Only weights count as bytes read, and not the embedding table."""
-    scheduler, (layers, qkv, rest, head, _) = _start(model, options), _sizes(model)
+    """One user's decoding. Only weights count as bytes read."""
+    scheduler = _start(model, options)
     runs = [_run(scheduler, _cold(1, tokens // 2), tokens) for _ in range(3)]
     rate = max((tokens - 1) / (times[-1] - times[0]) for times in runs)
-    yield {"tokens_a_second": rate, "bytes_a_second": rate * 2 * (layers * (qkv + rest) + head)}
+    yield {"tokens_a_second": rate, "bytes_a_second": rate * _bytes_a_token(model)}
     yield _profile(lambda: _run(scheduler, _cold(1, 1), tokens // 8))
 
 
 def prefill(model: str, options: dict[str, Any], length: int = 2048, count: int = 8) -> Figures:
     """Unrelated prompts. Only arithmetic that the answer needs counts, so little of the last layer does."""
-    scheduler, (layers, qkv, rest, _, queries) = _start(model, options), _sizes(model)
+    scheduler = _start(model, options)
     rate = max(count * length / _run(scheduler, _cold(count, length), 1)[-1] for _ in range(3))
-    yield {
-        "tokens_a_second": rate,
-        "flops": rate * 2 * (layers * qkv + (layers - 1) * (rest + queries * length)),
-    }
+    yield {"tokens_a_second": rate}
+    if model in DENSE:
+        layers, qkv, rest, _, queries = _sizes(model)
+        yield {"flops": rate * 2 * (layers * qkv + (layers - 1) * (rest + queries * length))}
     yield _profile(lambda: _run(scheduler, _cold(2, length), 1))
 
 

@@ -7,18 +7,36 @@ import pytest
 import torch
 
 from benchmark import gpu_check, gpu_timing
-from benchmark.shapes import SHAPES
+from benchmark.shapes import DENSE, SHAPES
+from tests import checkpoints
 
 
 @pytest.mark.parametrize("name", SHAPES)
 def test_the_shapes_are_the_published_ones(shared, name):
     published = {"head_dim": 128} | json.loads((shared / f"models/configs/{name}.json").read_text())
-    assert SHAPES[name].items() <= published.items()
+    ours = dict(SHAPES[name])
+    assert ours.pop("text_config", {}).items() <= published.get("text_config", {}).items()
+    assert ours.items() <= published.items()
 
 
 def test_llamas_weights_are_counted_right():
     layers, qkv, rest, head, _ = gpu_timing._sizes("Llama-3.1-8B")
     assert layers * (qkv + rest) + 2 * head == pytest.approx(8.03e9, rel=1e-3)
+    assert gpu_timing._bytes_a_token("Llama-3.1-8B") == pytest.approx(2 * (8.03e9 - head), rel=1e-3)
+
+
+def test_a_token_reads_its_own_experts_alone():
+    experts = 24 * 4 * 3 * 2880**2  # of the 3.6 billion weights that are published as active
+    expected = experts * 17 / 32 + 2 * (3.61e9 - experts)
+    assert gpu_timing._bytes_a_token("gpt-oss-20b") == pytest.approx(expected, rel=0.01)
+    assert gpu_timing._bytes_a_token("Qwen3.5-35B-A3B") == pytest.approx(2 * 3e9, rel=0.05)
+
+
+def test_each_family_gets_a_process():
+    cases = [f"tests/test_models.py::test_it[{family}-('a', {n})]" for family in "xy" for n in range(8)]
+    others = [f"tests/test_plan.py::test_it[{n}]" for n in range(20)]
+    processes = gpu_check._processes("\n".join([*cases, *others, "", "36 tests collected"]))
+    assert list(processes.values()) == [cases[:8], cases[8:], ["tests/test_plan.py::test_it"]]
 
 
 def test_the_random_load_is_as_long_as_gsm8k(shared, smollm):
@@ -55,9 +73,15 @@ def test_correctness_goes_on_past_a_failure_a_crash_and_a_hang(monkeypatch, tmp_
 
 def test_every_timing_runs_and_is_set_against_its_limit(monkeypatch, tmp_path):
     small = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "vocab_size": 1000}
-    for name, shape in SHAPES.items():
+    for name in DENSE:
         heads = {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 32}
-        monkeypatch.setitem(SHAPES, name, shape | small | heads)
+        monkeypatch.setitem(SHAPES, name, SHAPES[name] | small | heads)
+    for name, family in (("gpt-oss-20b", "gpt-oss"), ("Qwen3.5-35B-A3B", "qwen3.5-moe")):
+        config = checkpoints.tiny_config(
+            family, vocab_size=1000, max_position_embeddings=4096, hidden_size=32
+        )
+        architecture = {"gpt-oss": "GptOssForCausalLM", "qwen3.5-moe": "Qwen3_5MoeForCausalLM"}[family]
+        monkeypatch.setitem(SHAPES, name, config.to_dict() | {"architectures": [architecture]})
 
     def on_the_cpu(deadline, _, module, name, arguments):
         arguments = json.loads(arguments) or ["cpu", 64]
@@ -73,7 +97,9 @@ def test_every_timing_runs_and_is_set_against_its_limit(monkeypatch, tmp_path):
     monkeypatch.setattr(
         torch.profiler.profiler, "supported_activities", lambda: {torch.profiler.ProfilerActivity.CPU}
     )
-    code, report = run_check(monkeypatch, tmp_path, "--parts", "speed", "cache")
-    results = [result for part in ("speed", "cache") for result in report[part].values()]
-    assert code == 0 and [result["target"] for result in results if "met" in result] == [0.80, 0.65, 4.83]
-    assert all(result["tokens_a_second"] > 0 and "profile" in result for result in results[1:])
+    parts = ["speed", "cache", "window", "recurrent"]
+    code, report = run_check(monkeypatch, tmp_path, "--parts", *parts)
+    results = [result for part in parts for name, result in report[part].items() if name != "limits"]
+    targets = [result["target"] for result in results if "met" in result]
+    assert code == 0 and targets == [0.80, 0.65, 4.83, 1.42, 2.68]
+    assert all(result["tokens_a_second"] > 0 and "profile" in result for result in results)

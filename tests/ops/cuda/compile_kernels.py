@@ -113,10 +113,13 @@ def qwen3_5():
     experts(2048, 512, 256, 8, "renormalised")
 
 
-def others():
-    """Llama 3, Qwen3, Llama 4, Gemma 3 and Qwen3-Next."""
+def small_dense():
     dense(SHAPES["Llama-3.1-8B"])
     dense(SHAPES["Qwen3-0.6B"])
+
+
+def others():
+    """Llama 4, Gemma 3 and Qwen3-Next."""
     attention(Heads(40, 8, 128, window=8192, chunked=True))
     attention(Heads(40, 8, 128, growth=0.1, growth_period=8192), rotated=False)
     experts(5120, 8192, 16, 1, "sigmoid", counts=(256,))
@@ -132,8 +135,6 @@ def quantized():
 
 def float32():
     attention(Heads(32, 8, 128))
-    delta_net(DeltaHeads(16, 16, 128, 128, 4))
-    experts(2880, 2880, 32, 4, "renormalised", "clamped", "mxfp4", (2,))
 
 
 def needs(kernel, dtype):

@@ -19,6 +19,7 @@ def _device(monkeypatch):
     if INTERPRETED:
         monkeypatch.setattr(Interpreter, "capture", stand_ins.capture)
         stand_ins.round_to_nearest(monkeypatch)
+        stand_ins.skip_repeated_work(monkeypatch)
 
 
 @pytest.fixture(params=["triton", "flashinfer"])

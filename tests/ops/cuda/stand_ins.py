@@ -1,5 +1,6 @@
 """What the CPU does in place of a GPU's rounding, a CUDA graph, and FlashInfer's compiled code."""
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -26,6 +27,24 @@ def round_to_nearest(monkeypatch):
         ).numpy()
 
     monkeypatch.setattr(interpreter, "_convert_float", convert)
+
+
+_patched_modules = set()
+
+
+def skip_repeated_work(monkeypatch):
+    """Half the interpreter's time goes to patching triton.language anew, and to checks that it then drops."""
+    call = InterpretedFunction.__call__
+
+    def call_patched(function, *args, **kwargs):
+        if function.fn.__module__ in _patched_modules:
+            return function.rewrite()(*args, **kwargs)
+        _patched_modules.add(function.fn.__module__)
+        return call(function, *args, **kwargs)
+
+    builder = interpreter.interpreter_builder
+    monkeypatch.setattr(InterpretedFunction, "__call__", call_patched)
+    monkeypatch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
 
 
 def launch(kernel):

@@ -20,11 +20,7 @@ def compiled(capability, *models):
     command, env = [sys.executable, "-m", "tests.ops.cuda.compile_kernels"], {"TRITON_INTERPRET": "0"}
     kernels = json.loads(subprocess.check_output(command + arguments, cwd=ROOT, env=os.environ | env))
     for kernel in kernels:
-        assert kernel["shared"] <= SHARED_BYTES[capability], kernel
-        # The delta net's chunks outgrow the registers in float32, which is for checking.
-        assert kernel["spilled"] <= 64 or (kernel["float32"] and kernel["name"] in ("_solve", "_scan")), (
-            kernel
-        )
+        assert kernel["shared"] <= SHARED_BYTES[capability] and kernel["spilled"] <= 64, kernel
         if kernel["name"] in ("_attend", "_product") and not kernel["float32"]:
             assert kernel["tensor_cores"] and kernel["prefetches"], kernel
         assert kernel["tensor_cores"] or kernel["name"] not in ("_solve", "_scan"), kernel
@@ -32,10 +28,10 @@ def compiled(capability, *models):
     return {kernel["name"] for kernel in kernels}
 
 
-@pytest.mark.parametrize("capability", [90, 89], ids=["H100", "L4"])
-def test_every_kernel_compiles_at_real_shapes(capability):
+@pytest.mark.parametrize(("capability", "more"), [(90, ["others"]), (89, [])], ids=["H100", "L4"])
+def test_every_kernel_compiles_at_real_shapes(capability, more):
     source = "".join(file.read_text() for file in (ROOT / "ops/cuda/kernels").glob("*.py"))
-    names = compiled(capability, "gpt_oss", "qwen3_5", "qwen3", "others", "float32")
+    names = compiled(capability, "gpt_oss", "qwen3_5", "qwen3", "small_dense", "float32", *more)
     assert names == set(re.findall(r"^ +(_\w+)\[", source, re.MULTILINE))
 
 

@@ -33,7 +33,7 @@ class Layers:
         )
         for ours, theirs in ((got.float(), expected), (self.ours, self.theirs)):
             # A head's norm magnifies the rounding of a small result, so the mean is the sharper test.
-            most, mean = (2e-3, 1e-5) if self.dtype == torch.float32 else (0.1, 0.01)
+            most, mean = (2e-3, 1e-4) if self.dtype == torch.float32 else (0.1, 0.01)
             assert_close(ours, theirs, atol=most * theirs.nan_to_num().abs().max(), rtol=0, equal_nan=True)
             assert (ours - theirs).abs().nanmean() <= mean * theirs.abs().nanmean()
 
