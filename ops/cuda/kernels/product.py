@@ -4,9 +4,11 @@ A program multiplies some rows of a weight by a tile of tokens. The weight is th
 take that one from registers, where it is decoded, and let the other be as narrow as 16 tokens.
 """
 
+import functools
 from typing import NamedTuple
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -154,6 +156,13 @@ def _product(
         tl.store(out + place, y, stored)
 
 
+@functools.cache
+def _register_limit(warps: int) -> int | None:
+    """Two large tiles fit a multiprocessor at 128 registers a thread. Only Hopper's need no more."""
+    hopper = not INTERPRETED and triton.runtime.driver.active.get_current_target().arch == 90
+    return 128 if hopper and warps == TILES[-1].warps else None
+
+
 def _shape(tokens: int, weight: Packed, x: Tensor) -> tuple[Tile, int, int]:
     """A tile, the inputs that it takes at a time, and how many such steps fit its shared memory."""
     tile = next((tile for tile in TILES if tokens <= tile.tokens), TILES[-1])
@@ -192,5 +201,6 @@ def product(
         x, weight.weight, weight.scales, weight.bias, factors, residual, out, *(routes or [None] * 3), tokens,
         experts, power_of_2(experts), pairs // len(x), weight.encoding, weight.activation, weight.inputs,
         weight.outputs, parts, tile.tokens, tile.rows, depth, num_warps=tile.warps, num_stages=stages,
+        maxnreg=_register_limit(tile.warps),
     )  # fmt: skip
     return out

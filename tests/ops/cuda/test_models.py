@@ -23,7 +23,7 @@ SETTINGS = [
 ]
 CASES = list(itertools.product(checkpoints.FAMILIES, SETTINGS))
 if INTERPRETED:  # It is slow, so each family gets one setting.
-    CASES = list(zip(checkpoints.FAMILIES, itertools.cycle(SETTINGS)))
+    CASES = list(zip(checkpoints.FAMILIES, itertools.cycle(SETTINGS[:4])))
 TOKENS = 4 if INTERPRETED else 40
 
 
