@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from radixserve.engine.step import TokenScore
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "abort"]
 
 
 class Generate(Struct, tag=True):
@@ -25,6 +25,7 @@ class Generate(Struct, tag=True):
     stop_ids: list[int] = []
     top_logprobs: int | None = None  # None for no log-probabilities at all
     score_prompt: bool = False
+    score_from: int = 0  # Tokens up to this one are not scored, so those before it can come from the cache.
     namespace: str | None = None
     stream: bool = True  # if not, the front end is woken only at the end
     # The first two count the tokens of the output, and the third those of the prompt too.
@@ -40,6 +41,7 @@ class Generate(Struct, tag=True):
 
 class Abort(Struct, tag=True):
     id: int
+    report: bool = False  # whether to send a last Output
 
 
 class Flush(Struct, tag=True):
@@ -54,7 +56,7 @@ class Output(Struct, tag=True, array_like=True, gc=False):
     tokens: list[int] = []
     finish: FinishReason | None = None
     scores: Sequence[TokenScore] = ()
-    prompt_scores: Sequence[TokenScore] = ()  # from the prompt's second token on, in the first Output
+    prompt_scores: Sequence[TokenScore] = ()  # of the tokens after `score_from`, in the first Output
     error: str | None = None  # why it cannot go on; it has then finished
 
 

@@ -170,7 +170,7 @@ def _schedule(request: Request, count: int, decodes: bool, queue: Queue, cache: 
     work = Work(request, request.lease, start, end, scoring, end == request.expected, decodes)
     if not decodes:
         # The last token is always computed again, so a prompt that is sent again resumes just before it.
-        returns = [*request.spec.boundaries, request.prompt_length - 1]
+        returns = [*request.spec.boundaries, request.spec.score_from, request.prompt_length - 1]
         key = RadixKey(request.tokens, request.spec.namespace)
         work.saves = cache.mark(request, key, range(start, end), returns, queue.branches(request))
     request.scheduled = end

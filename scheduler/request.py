@@ -30,7 +30,9 @@ class Request:
         self.placed = False  # whether the batch is sorted by that
         self.cached_tokens: int | None = None  # what it found when first admitted
         # Positions whose logits have yet to score the prompt's next token.
-        self.unscored = range(len(spec.prompt) - 1 if spec.score_prompt and not spec.output else 0)
+        self.unscored = range(
+            spec.score_from, len(spec.prompt) - 1 if spec.score_prompt and not spec.output else 0
+        )
         self.choice = Choices.pack(
             SAMPLE, spec.top_logprobs, spec.seed, spec.temperature, spec.top_k, spec.top_p, spec.min_p
         )
@@ -108,8 +110,12 @@ class Request:
             finish = "length"
         elif not spec.stream:
             return None
-        output, self._unsent = Output(spec.id, self.cached_tokens or 0, unsent, finish), []
-        if spec.top_logprobs is not None:
+        return self.report(finish)
+
+    def report(self, finish: FinishReason | None) -> Output:
+        """All that the front end has yet to hear."""
+        output, self._unsent = Output(self.spec.id, self.cached_tokens or 0, self._unsent, finish), []
+        if self.spec.top_logprobs is not None:
             output.scores, output.prompt_scores = self._scores, self._prompt_scores
             self._scores, self._prompt_scores = [], []
         return output

@@ -54,7 +54,8 @@ class Scheduler:
             case Generate():
                 self._add(Request(command, self._steps))
             case Abort() if command.id in self._requests:
-                self._remove(self._requests[command.id])
+                self._remove(request := self._requests[command.id])
+                return [request.report("abort")] if command.report else []
             case Flush():
                 return [Flushed(command.id, not self._requests and self.cache.flush())]
         return []

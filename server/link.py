@@ -120,6 +120,10 @@ class SchedulerLink:
             if unfinished:
                 self._send([Abort(request_id) for request_id in unfinished])
 
+    def cut_short(self, request_ids: Sequence[int]) -> None:
+        """End those that are still running. Their readers get what there is."""
+        self._send([Abort(request_id, report=True) for request_id in request_ids])
+
     async def flush(self, request_id: int) -> bool:
         with self._exchange([Flush(request_id)]) as inbox:
             (reply,) = await inbox.take()

@@ -123,6 +123,13 @@ def test_the_smallest_pools_still_serve_the_whole_context(tiny):
         assert [len(answer.token_ids) for answer in answers] == [224] * 3
 
 
+def test_a_model_whose_layers_all_slide_is_cached_too(tmp_path):
+    model = checkpoints.random_model("qwen3-moe", use_sliding_window=True, sliding_window=20)
+    llm, params = LLM(checkpoints.save(model, tmp_path)), SamplingParams(max_tokens=30, seed=0, logprobs=1)
+    (cold,), (warm,) = (llm.generate(range(100), params) for _ in range(2))
+    assert (warm.cached_tokens, warm.logprobs) == (99, cold.logprobs)
+
+
 def test_too_many_states_name_their_flag(tiny):
     with pytest.raises(LoadError, match="lower --max-mamba-cache-size"):
         LLM(tiny("qwen3-next"), max_mamba_cache_size=2**24, mem_fraction_static=0.001)

@@ -156,6 +156,26 @@ def test_a_cached_prompt_is_still_scored_whole(model):
 
 
 @pytest.mark.parametrize("model", KINDS)
+def test_choices_that_are_scored_from_their_start_share_their_question(model):
+    rig = Rig(model=model)
+    for i, reused in enumerate([0, 98, 98]):
+        assert (
+            rig.cached(text(0, 100) + [i] * 3, 0, score_prompt=True, score_from=98, top_logprobs=0) == reused
+        )
+        assert [-score.logprob for score in rig.outputs[-1].prompt_scores] == [99, 100, 101, 102]
+
+
+def test_an_abort_can_report_the_tokens_so_far():
+    rig, request = Rig(), Generate(0, text(0, 9), 50, stream=False)
+    rig.send(request)
+    for _ in range(5):
+        rig.step()
+    (output,) = rig.send(Abort(0, report=True), Abort(0, report=True))
+    assert (output.tokens, output.finish) == (answer(request)[:5], "abort")
+    rig.finish()
+
+
+@pytest.mark.parametrize("model", KINDS)
 def test_a_conversations_next_turn_reuses_the_last(model):
     rig, history = Rig(model=model), []
     for turn in range(4):
