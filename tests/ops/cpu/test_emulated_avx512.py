@@ -30,8 +30,8 @@ def test_the_avx512_kernels_pass_with_emulated_intrinsics(tmp_path):
     tests = shutil.copytree(
         HERE, tmp_path / "kernel_tests", ignore=shutil.ignore_patterns(Path(__file__).name)
     )
-    run = [sys.executable, "-m", "pytest", "-q", "-k", "avx512", tests]
-    result = subprocess.run(
-        run, cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(tmp_path)}, capture_output=True, text=True
-    )
+    # In float32, avx512_bf16 runs the kernels of avx512.
+    run = [sys.executable, "-m", "pytest", "-q", "-k", "avx512 and not (bf16 and float32)", tests]
+    env = {**os.environ, "PYTHONPATH": f"{tmp_path}:{ROOT}"}  # this build first, and then the rigs
+    result = subprocess.run(run, cwd=tmp_path, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
