@@ -72,17 +72,20 @@ class Pools:
 
     def __init__(self, parts: Parts, sizes: dict[str, int]) -> None:
         self.sizes = sizes
-        self._ops, self._layers, self._recurrent = parts.ops, parts.attention, parts.recurrent
+        self._ops, self._layers = parts.ops, parts.attention
         for layer in self._layers:
             layer.store = self._ops.allocate_slots(layer.heads, sizes[layer.heads.pool])
-        for rule in self._recurrent:
-            rule.store = self._ops.allocate_states(rule.heads, sizes["recurrent"])
+        if rules := parts.recurrent:
+            # One tensor for all layers, so that a state is copied in one operation.
+            states = self._ops.allocate_states(rules[0].heads, len(rules) * sizes["recurrent"])
+            self._states = states.view(len(rules), sizes["recurrent"], -1)
+            for rule, store in zip(rules, self._states, strict=True):
+                rule.store = store
 
     def carry_out(self, order: Order) -> None:
         if order.pool == "recurrent":
             for at, to in zip(order.source.tolist(), order.target.tolist(), strict=True):
-                for rule in self._recurrent:
-                    rule.store[to] = rule.store[at]
+                self._ops.copy_state(self._states, at, to)
             return
         source, target = self._ops.upload(order.source), self._ops.upload(order.target)
         for layer in self._layers:

@@ -69,6 +69,10 @@ class Ops(ABC):
         """One layer's states, a row each, laid out as delta_net likes."""
         return torch.empty(count, heads.state_size, device=self.device, dtype=torch.float32)
 
+    def copy_state(self, stores: Tensor, source: int, target: int) -> None:
+        """Copy a state in each of the stores, which are [layers, states, size]."""
+        stores[:, target] = stores[:, source]
+
     @abstractmethod
     def embed(self, table: Packed, batch: Batch, scale: float = 1) -> Tensor:
         """Each token's row of the table, which is not quantized, times `scale`."""
@@ -86,10 +90,11 @@ class Ops(ABC):
         The result may take the residual's memory.
         """
 
+    @abstractmethod
     def add_normed(self, x: Tensor, norm: Norm, residual: Tensor) -> Tensor:
         """residual + norm(x). The result may take the residual's memory."""
-        raise NotImplementedError
 
+    @abstractmethod
     def experts(
         self,
         x: Tensor,
@@ -104,8 +109,8 @@ class Ops(ABC):
 
         Of experts that tie, the first is chosen. The result may take the residual's memory.
         """
-        raise NotImplementedError
 
+    @abstractmethod
     def delta_net(
         self,
         qkvz: Tensor,  # [tokens, heads.channels + values * value_dim]: all q, all k, all v, all z
@@ -116,7 +121,6 @@ class Ops(ABC):
         batch: Batch,
     ) -> Tensor:  # [tokens, values * value_dim]
         """A gated delta net, from its convolution to its gated norm. It advances `batch.states`."""
-        raise NotImplementedError
 
     @abstractmethod
     def attention(

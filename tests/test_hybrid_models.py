@@ -113,7 +113,8 @@ def test_the_pools_fill_their_share_of_memory_and_no_more(tiny, monkeypatch, fam
     monkeypatch.setattr(CpuOps, "pool_bytes", lambda *_: int(free))
     pools = start(tiny(family), swa_full_tokens_ratio=0.01).engine.pools
     taken = sum(pools.sizes[each.heads.pool] * pools._ops.slot_bytes(each.heads) for each in pools._layers)
-    assert 0.99 * free < taken + sum(each.store.nbytes for each in pools._recurrent) <= free
+    taken += pools._states.nbytes if "recurrent" in pools.sizes else 0
+    assert 0.99 * free < taken <= free
 
 
 def test_the_smallest_pools_still_serve_the_whole_context(tiny):
