@@ -5,21 +5,22 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from radixserve.errors import RequestError
-from radixserve.server.api import openai
+from radixserve.server.api import anthropic, openai, responses
 from radixserve.server.api.service import Service
 from radixserve.server.api.transport import error_json, json_response, status_and_message
 from radixserve.server.link import SchedulerGone
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
-    return json_response(error_json(error), status_and_message(error)[0])
+    shape = anthropic.error_json if request.scope["path"].startswith(anthropic.PATH) else error_json
+    return json_response(shape(error), status_and_message(error)[0])
 
 
 def create_app(service: Service) -> FastAPI:
     app = FastAPI(openapi_url=None)
     for kind in (RequestError, HTTPException, SchedulerGone, ClientDisconnect):
         app.add_exception_handler(kind, _refuse)
-    for protocol in (openai,):
+    for protocol in (openai, responses, anthropic):
         protocol.add_routes(app, service)
 
     @app.get("/health")

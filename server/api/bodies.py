@@ -1,15 +1,23 @@
 """Reads the JSON bodies of every protocol."""
 
-from typing import Any, ClassVar, Self
+import asyncio
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from fastapi import HTTPException, Request
-from pydantic import BaseModel, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_validator
+from pydantic_core import PydanticCustomError
 
 from radixserve.errors import RequestError
 
 MAX_BODY_BYTES = 32 << 20
+# A larger body is read in a thread: its many objects would hold up every stream.
+INLINE_BODY_BYTES = 1 << 18
 # All prompts of a request, times n. The scheduler holds a copy for each answer.
 MAX_REQUEST_TOKENS = 2**22
+
+T = TypeVar("T")
+# A list that stops at its first bad entry: describing a million of them would take seconds.
+Many = Annotated[list[T], Field(fail_fast=True)]
 
 
 class Fields(BaseModel):
@@ -26,6 +34,8 @@ class Fields(BaseModel):
             if len(body) > MAX_BODY_BYTES:
                 raise HTTPException(413, f"The body is over {MAX_BODY_BYTES >> 20} MiB. Split the request.")
         try:
+            if len(body) > INLINE_BODY_BYTES:
+                return await asyncio.to_thread(cls.model_validate_json, body)
             return cls.model_validate_json(body)
         except ValidationError as error:
             raise _first_cause(error) from None
@@ -69,6 +79,28 @@ class SamplingFields(Fields):
 
     def sampling(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in SamplingFields.model_fields}
+
+
+def by_type(default: str | None = None, /, **kinds: type[Fields]) -> BeforeValidator:
+    """Reads an object as the class that its `type` names, and refuses any other type by name."""
+
+    def read(value: Any) -> Fields:
+        if not isinstance(value, dict):
+            raise PydanticCustomError("object", "Input should be an object")
+        kind = value.get("type") or default
+        if not isinstance(kind, str) or kind not in kinds:
+            problem = f"The type {kind!r:.60} is not supported" if kind else "The type is missing"
+            raise PydanticCustomError(
+                "type", "{problem}. Use {kinds}", {"kinds": " or ".join(kinds), "problem": problem}
+            )
+        return kinds[kind].model_validate(value)
+
+    return BeforeValidator(read)
+
+
+def text_as(field: str, **others: str) -> BeforeValidator:
+    """Lets a string stand for a list of one object, which has it in `field`."""
+    return BeforeValidator(lambda value: [{field: value, **others}] if isinstance(value, str) else value)
 
 
 def _first_cause(error: ValidationError) -> RequestError:

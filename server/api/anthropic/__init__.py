@@ -1,0 +1,26 @@
+"""Anthropic's Messages API."""
+
+from fastapi import FastAPI, Request, Response
+
+from radixserve.server.api.anthropic.bodies import MessageBody, PromptBody
+from radixserve.server.api.anthropic.replies import MessageWriter, error_json
+from radixserve.server.api.service import Service
+from radixserve.server.api.transport import json_response
+
+__all__ = ["PATH", "add_routes", "error_json"]
+
+PATH = "/v1/messages"
+
+
+def add_routes(app: FastAPI, service: Service) -> None:
+    @app.post(PATH)
+    async def messages(request: Request) -> Response:
+        body = await MessageBody.read(request)
+        return await service.chat(
+            body.chat(), service.params(**body.params()), MessageWriter(body, service.model)
+        )
+
+    @app.post(f"{PATH}/count_tokens")
+    async def count_tokens(request: Request) -> Response:
+        body = await PromptBody.read(request)
+        return json_response({"input_tokens": len(await service.chat_tokens(body.chat()))})

@@ -1,0 +1,122 @@
+"""The bodies of requests for a message, and for a count of its tokens."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field
+
+from radixserve.errors import RequestError
+from radixserve.server.api.anthropic.blocks import Message, Texts, chat_messages
+from radixserve.server.api.bodies import Fields, Many, by_type
+from radixserve.server.text.chat import MAX_TOOLS, Chat, Tool
+from radixserve.server.text.conversation import MAX_MESSAGES
+from radixserve.server.text.params import MAX_STOP_LENGTH, MAX_STOPS
+
+# Templates take an effort, not a budget of tokens. These are the least budgets for each.
+MEDIUM_BUDGET, HIGH_BUDGET = 4096, 16_384
+
+
+class CustomTool(Fields):
+    name: str
+    description: str | None = None
+    input_schema: dict[str, Any]
+    strict: bool = False
+
+
+class ToolChoice(Fields):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str | None = None
+    disable_parallel_tool_use: bool = False
+
+
+class ThinkingOptions(Fields):
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    budget_tokens: int | None = Field(None, ge=0)
+
+    def effort(self) -> str | None:
+        if (budget := self.budget_tokens) is None:
+            return None
+        return "low" if budget < MEDIUM_BUDGET else "medium" if budget < HIGH_BUDGET else "high"
+
+
+class Format(Fields):
+    type: Literal["json_schema"]
+    schema_: dict[str, Any] = Field(alias="schema")
+
+
+class OutputOptions(Fields):
+    effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
+    format: Format | None = None
+
+
+class PromptBody(Fields):
+    """What both routes take."""
+
+    UNSUPPORTED: ClassVar = {
+        "mcp_servers": ([],),
+        **dict.fromkeys(["compaction", "container", "resumption", "thread"], ()),
+    }
+
+    model: str | None = None
+    system: Texts = []
+    messages: Many[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
+    tools: Many[Annotated[CustomTool, by_type("custom", custom=CustomTool)]] = Field([], max_length=MAX_TOOLS)
+    tool_choice: ToolChoice = ToolChoice()
+    thinking: ThinkingOptions | None = None
+    output_config: OutputOptions = OutputOptions()
+    chat_template_kwargs: dict[str, Any] = {}
+
+    @property
+    def effort(self) -> str | None:
+        """Unless it is asked for there is no thinking: apps read the answer from the first block."""
+        if self.thinking is None:
+            return self.output_config.effort or "none"
+        if self.thinking.type == "disabled":
+            return "none"
+        return self.output_config.effort or self.thinking.effort()
+
+    def chat(self) -> Chat:
+        choice, named = self.tool_choice, self.tool_choice.type == "tool"
+        if named and choice.name is None:
+            raise RequestError("tool_choice.name is missing.", "tool_choice")
+        messages = chat_messages(self.system, self.messages)
+        prefill = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
+        if prefill and not messages[-1]["content"]:
+            messages, prefill = messages[:-1], False
+        return Chat(
+            messages=messages,
+            tools=[
+                Tool(
+                    name=tool.name,
+                    description=tool.description,
+                    parameters=tool.input_schema,
+                    strict=tool.strict,
+                )
+                for tool in self.tools
+            ],
+            tool_choice="required" if choice.type == "any" or choice.type == "tool" else choice.type,
+            allowed_tools=[choice.name or ""] if named else None,
+            parallel_tool_calls=not (named or choice.disable_parallel_tool_use),
+            reasoning_effort=self.effort,
+            template_kwargs=self.chat_template_kwargs,
+            continue_final_message=prefill,
+        )
+
+
+class MessageBody(PromptBody):
+    max_tokens: int = Field(ge=0)
+    stream: bool = False
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    stop_sequences: Many[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]] = Field([], max_length=MAX_STOPS)
+    output_format: Format | None = None  # where older SDKs put output_config.format
+    seed: int | None = None
+    cache_salt: str | None = None
+
+    def params(self) -> dict[str, Any]:
+        alike = ("max_tokens", "temperature", "top_p", "top_k", "seed", "cache_salt")
+        form = self.output_config.format or self.output_format
+        return {name: getattr(self, name) for name in alike} | {
+            "stop": self.stop_sequences,
+            "json_schema": form.schema_ if form else None,
+        }

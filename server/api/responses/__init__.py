@@ -1,0 +1,40 @@
+"""OpenAI's Responses API, without stored state."""
+
+import contextlib
+from collections.abc import Iterator
+
+from fastapi import FastAPI, Request, Response
+
+from radixserve.errors import RequestError
+from radixserve.server.api.responses.bodies import ResponseBody
+from radixserve.server.api.responses.replies import ResponseWriter
+from radixserve.server.api.service import Service
+from radixserve.server.api.transport import json_response
+
+FIELD_NAMES = {"messages": "input", "json_schema": "text.format", "reasoning_effort": "reasoning.effort"}
+
+
+@contextlib.contextmanager
+def _own_field_names() -> Iterator[None]:
+    """The shared code names a field at fault as chat does."""
+    try:
+        yield
+    except RequestError as error:
+        error.param = FIELD_NAMES.get(error.param or "", error.param)
+        raise
+
+
+def add_routes(app: FastAPI, service: Service) -> None:
+    @app.post("/v1/responses")
+    async def responses(request: Request) -> Response:
+        body = await ResponseBody.read(request)
+        with _own_field_names():
+            params = service.params(**body.params())
+            return await service.chat(body.chat(), params, ResponseWriter(body, params, service.model))
+
+    @app.post("/v1/responses/input_tokens")
+    async def input_tokens(request: Request) -> Response:
+        body = await ResponseBody.read(request)
+        with _own_field_names():
+            tokens = await service.chat_tokens(body.chat())
+        return json_response({"object": "response.input_tokens", "input_tokens": len(tokens)})

@@ -1,0 +1,156 @@
+"""The body of a request for a response."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field, field_validator
+
+from radixserve.errors import RequestError
+from radixserve.server.api.bodies import Fields, Many, SamplingFields, by_type, text_as
+from radixserve.server.api.responses.items import Item, chat_messages, full_name
+from radixserve.server.text.chat import EFFORTS, MAX_NAME_LENGTH, MAX_TOOLS, Chat, Tool
+from radixserve.server.text.conversation import MAX_MESSAGES
+from radixserve.server.text.params import MAX_LOGPROBS
+
+Mode = Literal["auto", "none", "required"]
+
+
+class Function(Fields):
+    type: Literal["function"] = "function"
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool = False
+
+
+class Namespace(Fields):
+    type: Literal["namespace"]
+    name: str = Field(max_length=MAX_NAME_LENGTH)
+    description: str = ""
+    tools: Many[Annotated[Function, by_type("function", function=Function)]] = Field(max_length=MAX_TOOLS)
+
+
+class NamedTool(Fields):
+    type: Literal["function"]
+    name: str
+    namespace: str | None = Field(None, exclude=True)
+
+
+class AllowedTools(Fields):
+    type: Literal["allowed_tools"]
+    mode: Literal["auto", "required"]
+    tools: Many[Annotated[NamedTool, by_type(function=NamedTool)]] = Field(max_length=MAX_TOOLS)
+
+
+class PlainFormat(Fields):
+    type: Literal["text", "json_object"] = "text"
+
+
+class SchemaFormat(Fields):
+    type: Literal["json_schema"]
+    name: str = "response"
+    schema_: dict[str, Any] = Field(alias="schema")
+    strict: bool | None = None
+
+
+class TextOptions(Fields):
+    format: Annotated[
+        PlainFormat | SchemaFormat,
+        by_type(text=PlainFormat, json_object=PlainFormat, json_schema=SchemaFormat),
+    ] = PlainFormat()
+
+    def constraint(self) -> dict[str, Any] | None:
+        if isinstance(self.format, SchemaFormat):
+            return self.format.schema_
+        return {"type": "object"} if self.format.type == "json_object" else None
+
+
+class ReasoningOptions(Fields):
+    effort: str | None = None
+
+    @field_validator("effort")
+    @classmethod
+    def _known(cls, effort: str) -> str:
+        if effort not in EFFORTS:
+            raise RequestError(f"reasoning.effort must be one of {', '.join(EFFORTS)}.", "reasoning")
+        return effort
+
+
+class CacheOptions(Fields):
+    UNSUPPORTED: ClassVar = {"prewarm": (False,)}
+
+
+class ResponseBody(SamplingFields):
+    UNSUPPORTED: ClassVar = SamplingFields.UNSUPPORTED | {
+        "background": (False,),
+        "context_management": ([],),
+        "n": (1,),
+        **dict.fromkeys(["conversation", "previous_response_id", "prompt", "moderation"], ()),
+        **dict.fromkeys(["json_schema", "response_format"], ()),  # text.format is for that
+    }
+
+    model: str | None = None
+    input: Annotated[Many[Item], Field(max_length=MAX_MESSAGES), text_as("content", role="user")] = []
+    instructions: str | None = None
+    stream: bool = False
+    max_output_tokens: int | None = Field(None, ge=0)
+    tools: Many[Annotated[Function | Namespace, by_type(function=Function, namespace=Namespace)]] = Field(
+        [], max_length=MAX_TOOLS
+    )
+    tool_choice: (
+        Mode | Annotated[NamedTool | AllowedTools, by_type(function=NamedTool, allowed_tools=AllowedTools)]
+    ) = "auto"
+    parallel_tool_calls: bool = True
+    reasoning: ReasoningOptions = ReasoningOptions()
+    text: TextOptions = TextOptions()
+    include: Many[str] = []
+    top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
+    metadata: dict[str, str] = {}
+    seed: int | None = None
+    cache_salt: str | None = None
+    prompt_cache_options: CacheOptions | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+
+    def params(self) -> dict[str, Any]:
+        scored = self.top_logprobs or "message.output_text.logprobs" in self.include
+        return self.sampling() | {
+            "max_tokens": self.max_output_tokens,
+            "logprobs": self.top_logprobs if scored else None,
+            "json_schema": self.text.constraint(),
+            "seed": self.seed,
+            "cache_salt": self.cache_salt,
+        }
+
+    def functions(self) -> list[tuple[str | None, Function]]:
+        """Each with its namespace."""
+        found: list[tuple[str | None, Function]] = []
+        for tool in self.tools:
+            found += (
+                [(tool.name, each) for each in tool.tools] if isinstance(tool, Namespace) else [(None, tool)]
+            )
+        return found
+
+    def chat(self) -> Chat:
+        if not (self.input or self.instructions):
+            raise RequestError("input must be text, or a list of at least one item.", "input")
+        choice, allowed, parallel = self.tool_choice, None, self.parallel_tool_calls
+        if isinstance(choice, NamedTool):
+            allowed, parallel, choice = [choice], False, "required"
+        elif isinstance(choice, AllowedTools):
+            allowed, choice = choice.tools, choice.mode
+        return Chat(
+            messages=chat_messages(self.instructions, self.input),
+            tools=[
+                Tool(
+                    name=full_name(space, f.name),
+                    description=f.description,
+                    parameters=f.parameters,
+                    strict=f.strict,
+                )
+                for space, f in self.functions()
+            ],
+            tool_choice=choice,
+            allowed_tools=None if allowed is None else [full_name(t.namespace, t.name) for t in allowed],
+            parallel_tool_calls=parallel,
+            reasoning_effort=self.reasoning.effort,
+            template_kwargs=self.chat_template_kwargs,
+        )

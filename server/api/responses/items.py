@@ -1,0 +1,110 @@
+"""Brings a response's input items to chat messages."""
+
+import itertools
+from collections.abc import Iterable
+from typing import Annotated, Literal
+
+from radixserve.server.api.bodies import Fields, Many, by_type, text_as
+from radixserve.server.api.transport import Json
+
+
+def full_name(namespace: str | None, name: str) -> str:
+    """Templates know no namespaces, so the model sees one as the start of a tool's name."""
+    return f"{namespace}__{name}" if namespace else name
+
+
+class Text(Fields):
+    text: str
+
+
+class Refusal(Fields):
+    refusal: str
+
+    @property
+    def text(self) -> str:
+        return self.refusal
+
+
+Part = Annotated[Text | Refusal, by_type(input_text=Text, output_text=Text, text=Text, refusal=Refusal)]
+Content = Annotated[Many[Part], text_as("text", type="input_text")]
+
+
+def _joined(parts: Iterable[Text | Refusal]) -> str:
+    return "".join(part.text for part in parts)
+
+
+class Message(Fields):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Content
+
+
+class Reasoning(Fields):
+    content: Many[Text] = []
+    summary: Many[Text] = []
+
+
+class Call(Fields):
+    call_id: str
+    name: str
+    namespace: str | None = None
+    arguments: str
+
+    def call(self) -> Json:
+        function = {"name": full_name(self.namespace, self.name), "arguments": self.arguments}
+        return {"id": self.call_id, "type": "function", "function": function}
+
+
+class CallOutput(Fields):
+    call_id: str
+    output: Content
+
+
+Item = Annotated[
+    Message | Reasoning | Call | CallOutput,
+    by_type(
+        "message", message=Message, reasoning=Reasoning, function_call=Call, function_call_output=CallOutput
+    ),
+]
+
+
+def chat_messages(instructions: str | None, items: Iterable[Item]) -> list[Json]:
+    turns: list[list[Item]] = []
+    if instructions:
+        turns.append([Message.model_validate({"role": "system", "content": instructions})])
+    for item in items:
+        if turns and _same_answer(turns[-1][-1], item):
+            turns[-1].append(item)
+        else:
+            turns.append([item])
+    return _one_system_message([_message(turn) for turn in turns])
+
+
+def _role(item: Item) -> str:
+    return item.role if isinstance(item, Message) else "tool" if isinstance(item, CallOutput) else "assistant"
+
+
+def _same_answer(last: Item, item: Item) -> bool:
+    """One answer is many items, though never two messages in a row. As one turn, the cache has it."""
+    both_messages = isinstance(last, Message) and isinstance(item, Message)
+    return _role(last) == _role(item) == "assistant" and not both_messages
+
+
+def _message(turn: list[Item]) -> Json:
+    if isinstance(first := turn[0], CallOutput):
+        return {"role": "tool", "tool_call_id": first.call_id, "content": _joined(first.output)}
+    text = "".join(_joined(item.content) for item in turn if isinstance(item, Message))
+    message: Json = {"role": _role(first), "content": text}
+    if reasoning := "".join(_joined(i.content or i.summary) for i in turn if isinstance(i, Reasoning)):
+        message["reasoning_content"] = reasoning
+    if calls := [item.call() for item in turn if isinstance(item, Call)]:
+        message["tool_calls"] = calls
+    return message
+
+
+def _one_system_message(messages: list[Json]) -> list[Json]:
+    """Agents open with instructions and then a developer message, and many templates take only one."""
+    opening = list(itertools.takewhile(lambda message: message["role"] in ("system", "developer"), messages))
+    if len(opening) < 2:
+        return messages
+    text = "\n\n".join(message["content"] for message in opening)
+    return [{"role": "system", "content": text}, *messages[len(opening) :]]

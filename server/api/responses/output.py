@@ -1,0 +1,114 @@
+"""The items of a response's output, each with the events that build it."""
+
+from abc import ABC, abstractmethod
+
+from radixserve.server.api.transport import Json, new_id
+
+
+class OutputItem(ABC):
+    type: str
+    id_prefix: str
+
+    def __init__(self, index: int) -> None:
+        self._id, self._index = new_id(self.id_prefix), index
+        self._pieces: list[str] = []
+        self._status = "in_progress"
+
+    @property
+    def text(self) -> str:
+        return "".join(self._pieces)
+
+    def json(self) -> Json:
+        return {"id": self._id, "type": self.type, "status": self._status, **self._fields()}
+
+    def open(self) -> list[Json]:
+        return [{"type": "response.output_item.added", "output_index": self._index, "item": self.json()}]
+
+    def extend(self, text: str, **more: object) -> Json:
+        self._pieces.append(text)
+        return self._text_event("delta", delta=text, **more)
+
+    def close(self, status: str) -> list[Json]:
+        self._status = status
+        done = {"type": "response.output_item.done", "output_index": self._index, "item": self.json()}
+        return [*self._closing(), done]
+
+    def _event(self, name: str, **fields: object) -> Json:
+        return {"type": f"response.{name}", "item_id": self._id, "output_index": self._index, **fields}
+
+    @abstractmethod
+    def _fields(self) -> Json: ...
+
+    @abstractmethod
+    def _text_event(self, step: str, **fields: object) -> Json: ...
+
+    @abstractmethod
+    def _closing(self) -> list[Json]: ...
+
+
+class CallItem(OutputItem):
+    type, id_prefix = "function_call", "fc_"
+
+    def __init__(self, index: int, names: Json) -> None:
+        super().__init__(index)
+        self._names = {"call_id": new_id("call_"), **names}
+
+    def _fields(self) -> Json:
+        return {**self._names, "arguments": self.text}
+
+    def _text_event(self, step: str, **fields: object) -> Json:
+        return self._event(f"function_call_arguments.{step}", **fields)
+
+    def _closing(self) -> list[Json]:
+        return [self._text_event("done", arguments=self.text)]
+
+
+class TextItem(OutputItem):
+    """One whose content is a single part. That is announced after the item, which starts without it."""
+
+    part_type: str
+
+    def open(self) -> list[Json]:
+        return [*super().open(), self._event("content_part.added", content_index=0, part=self._part())]
+
+    def _part(self) -> Json:
+        return {"type": self.part_type, **self._text_fields()}
+
+    def _text_fields(self) -> Json:
+        return {"text": self.text}
+
+    def _fields(self) -> Json:
+        return {"content": [self._part()] if self._pieces else []}
+
+    def _text_event(self, step: str, **fields: object) -> Json:
+        return self._event(f"{self.part_type}.{step}", content_index=0, **fields)
+
+    def _closing(self) -> list[Json]:
+        return [
+            self._text_event("done", **self._text_fields()),
+            self._event("content_part.done", content_index=0, part=self._part()),
+        ]
+
+
+class ReasoningItem(TextItem):
+    type, id_prefix, part_type = "reasoning", "rs_", "reasoning_text"
+
+    def _fields(self) -> Json:
+        return {**super()._fields(), "summary": []}
+
+
+class MessageItem(TextItem):
+    type, id_prefix, part_type = "message", "msg_", "output_text"
+
+    def __init__(self, index: int) -> None:
+        super().__init__(index)
+        self.logprobs: list[Json] = []
+
+    def _part(self) -> Json:
+        return {**super()._part(), "annotations": []}
+
+    def _text_fields(self) -> Json:
+        return {"text": self.text, "logprobs": list(self.logprobs)}
+
+    def _fields(self) -> Json:
+        return {**super()._fields(), "role": "assistant"}

@@ -1,0 +1,152 @@
+"""Writes an answer as a response."""
+
+import itertools
+import time
+from collections import deque
+from collections.abc import Iterator
+
+from radixserve.server.api.responses.bodies import ResponseBody
+from radixserve.server.api.responses.items import full_name
+from radixserve.server.api.responses.output import CallItem, MessageItem, OutputItem, ReasoningItem
+from radixserve.server.api.transport import Json, Writer, error_json, new_id
+from radixserve.server.text.completion import Completion, Event, TokenLogprob
+from radixserve.server.text.params import SamplingParams
+
+ECHOED = {
+    "instructions",
+    "max_output_tokens",
+    "metadata",
+    "parallel_tool_calls",
+    "reasoning",
+    "text",
+    "tool_choice",
+    "tools",
+    "top_logprobs",
+}
+
+
+class ResponseWriter(Writer):
+    """A whole response is the one in the last event of its stream, so the two cannot differ."""
+
+    named_events = True
+
+    def __init__(self, body: ResponseBody, params: SamplingParams, model: str) -> None:
+        super().__init__(body.stream)
+        self._response = {
+            "id": new_id("resp_"),
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": model,
+            "status": "in_progress",
+            "output": [],
+            **dict.fromkeys(["error", "incomplete_details", "previous_response_id", "usage"]),
+            "background": False,
+            "store": False,
+            "truncation": "disabled",
+            "temperature": params.temperature,
+            "top_p": params.top_p,
+            **body.model_dump(include=ECHOED, by_alias=True),
+        }
+        self._namespaced = {
+            full_name(space, tool.name): {"namespace": space, "name": tool.name}
+            for space, tool in body.functions()
+            if space
+        }
+        self._sequence = itertools.count()
+        self._begun = False
+        self._items: list[OutputItem] = []
+        self._logprobs = TextLogprobs()
+        self._output_tokens = self._reasoning_tokens = 0
+
+    def whole(self, answers: list[Completion]) -> Json:
+        response: Json = self.events(answers[0])[-1]["response"]
+        return response
+
+    def events(self, part: Completion) -> list[Json]:
+        return [self._numbered(event) for event in self._events(part)]
+
+    def failure(self, error: Exception) -> Json:
+        # The event's type has the fields at the top, and the SDKs raise only if they are under "error".
+        nested = error_json(error)
+        return self._numbered({**nested["error"], **nested, "type": "error"})
+
+    def _numbered(self, event: Json) -> Json:
+        return {**event, "sequence_number": next(self._sequence)}
+
+    def _events(self, part: Completion) -> Iterator[Json]:
+        if not self._begun:
+            self._begun = True
+            yield {"type": "response.created", "response": self._response}
+            yield {"type": "response.in_progress", "response": self._response}
+        self._output_tokens += len(part.token_ids)
+        self._reasoning_tokens += part.reasoning_tokens
+        self._logprobs.add(part)
+        for event in part.events:
+            yield from self._write(event)
+        if part.finish_reason:
+            status = "completed" if part.finish_reason == "stop" else "incomplete"
+            yield from self._close(status)
+            yield {"type": f"response.{status}", "response": self._finished(status, part)}
+
+    def _write(self, event: Event) -> Iterator[Json]:
+        if item := self._item_begun_by(event):
+            yield from self._close("completed")
+            self._items.append(item)
+            yield from item.open()
+        item = self._items[-1]
+        if isinstance(item, MessageItem):
+            logprobs = self._logprobs.take(event.text)
+            item.logprobs += logprobs
+            yield item.extend(event.text, logprobs=logprobs)
+        elif event.kind != "call":
+            yield item.extend(event.text)
+
+    def _item_begun_by(self, event: Event) -> OutputItem | None:
+        index = len(self._items)
+        if event.kind == "arguments":
+            return None
+        if event.kind == "call":
+            return CallItem(index, self._namespaced.get(event.text, {"name": event.text}))
+        kind = MessageItem if event.kind == "text" else ReasoningItem
+        return None if self._items and isinstance(self._items[-1], kind) else kind(index)
+
+    def _close(self, status: str) -> list[Json]:
+        return self._items[-1].close(status) if self._items else []
+
+    def _finished(self, status: str, last: Completion) -> Json:
+        usage = {
+            "input_tokens": last.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": last.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": self._output_tokens,
+            "output_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
+            "total_tokens": last.prompt_tokens + self._output_tokens,
+        }
+        ending: Json = {"incomplete_details": {"reason": "max_output_tokens"}}
+        if status == "completed":
+            ending = {"completed_at": int(time.time())}
+        output = [item.json() for item in self._items]
+        return {**self._response, **ending, "status": status, "output": output, "usage": usage}
+
+
+class TextLogprobs:
+    """Picks the tokens of the message's text from those of the whole answer."""
+
+    def __init__(self) -> None:
+        self._waiting: deque[TokenLogprob] = deque()
+        self._uncovered = 0  # bytes of text whose tokens have not been taken
+
+    def add(self, part: Completion) -> None:
+        self._waiting += (part.logprobs or [])[part.reasoning_tokens :]
+
+    def take(self, text: str) -> list[Json]:
+        self._uncovered += len(text.encode())
+        taken = []
+        while self._waiting and self._uncovered > 0:
+            entry = self._waiting.popleft()
+            self._uncovered -= len(entry.utf8)
+            taken.append({**_plain(entry), "top_logprobs": [_plain(other) for other in entry.top]})
+        return taken
+
+
+def _plain(entry: TokenLogprob) -> Json:
+    return {"token": entry.token, "logprob": entry.logprob, "bytes": list(entry.utf8)}
