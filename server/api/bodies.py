@@ -84,9 +84,9 @@ class SamplingFields(Fields):
 def by_type(default: str | None = None, /, **kinds: type[Fields]) -> BeforeValidator:
     """Reads an object as the class that its `type` names, and refuses any other type by name."""
 
-    def read(value: Any) -> Fields:
+    def read(value: Any) -> Any:
         if not isinstance(value, dict):
-            raise PydanticCustomError("object", "Input should be an object")
+            return value  # for the field's own type to judge
         kind = value.get("type") or default
         if not isinstance(kind, str) or kind not in kinds:
             problem = f"The type {kind!r:.60} is not supported" if kind else "The type is missing"

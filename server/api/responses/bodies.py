@@ -96,9 +96,9 @@ class ResponseBody(SamplingFields):
     tools: Many[Annotated[Function | Namespace, by_type(function=Function, namespace=Namespace)]] = Field(
         [], max_length=MAX_TOOLS
     )
-    tool_choice: (
-        Mode | Annotated[NamedTool | AllowedTools, by_type(function=NamedTool, allowed_tools=AllowedTools)]
-    ) = "auto"
+    tool_choice: Annotated[
+        Mode | NamedTool | AllowedTools, by_type(function=NamedTool, allowed_tools=AllowedTools)
+    ] = "auto"
     parallel_tool_calls: bool = True
     reasoning: ReasoningOptions = ReasoningOptions()
     text: TextOptions = TextOptions()
