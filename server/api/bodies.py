@@ -81,12 +81,14 @@ class SamplingFields(Fields):
         return {name: getattr(self, name) for name in SamplingFields.model_fields}
 
 
-def by_type(default: str | None = None, /, **kinds: type[Fields]) -> BeforeValidator:
+def by_type(default: str | None = None, *, or_text: bool = False, **kinds: type[Fields]) -> BeforeValidator:
     """Reads an object as the class that its `type` names, and refuses any other type by name."""
 
     def read(value: Any) -> Any:
+        if or_text and isinstance(value, str):
+            return value
         if not isinstance(value, dict):
-            return value  # for the field's own type to judge
+            raise PydanticCustomError("object", "Input should be an object")
         kind = value.get("type") or default
         if not isinstance(kind, str) or kind not in kinds:
             problem = f"The type {kind!r:.60} is not supported" if kind else "The type is missing"

@@ -97,7 +97,7 @@ class ResponseBody(SamplingFields):
         [], max_length=MAX_TOOLS
     )
     tool_choice: Annotated[
-        Mode | NamedTool | AllowedTools, by_type(function=NamedTool, allowed_tools=AllowedTools)
+        Mode | NamedTool | AllowedTools, by_type(or_text=True, function=NamedTool, allowed_tools=AllowedTools)
     ] = "auto"
     parallel_tool_calls: bool = True
     reasoning: ReasoningOptions = ReasoningOptions()

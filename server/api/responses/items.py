@@ -1,6 +1,5 @@
 """Brings a response's input items to chat messages."""
 
-import itertools
 from collections.abc import Iterable
 from typing import Annotated, Literal
 
@@ -76,7 +75,7 @@ def chat_messages(instructions: str | None, items: Iterable[Item]) -> list[Json]
             turns[-1].append(item)
         else:
             turns.append([item])
-    return _one_system_message([_message(turn) for turn in turns])
+    return [_message(turn) for turn in turns]
 
 
 def _role(item: Item) -> str:
@@ -99,12 +98,3 @@ def _message(turn: list[Item]) -> Json:
     if calls := [item.call() for item in turn if isinstance(item, Call)]:
         message["tool_calls"] = calls
     return message
-
-
-def _one_system_message(messages: list[Json]) -> list[Json]:
-    """Agents open with instructions and then a developer message, and many templates take only one."""
-    opening = list(itertools.takewhile(lambda message: message["role"] in ("system", "developer"), messages))
-    if len(opening) < 2:
-        return messages
-    text = "\n\n".join(message["content"] for message in opening)
-    return [{"role": "system", "content": text}, *messages[len(opening) :]]

@@ -2,14 +2,14 @@
 
 import itertools
 import time
-from collections import deque
 from collections.abc import Iterator
 
 from radixserve.server.api.responses.bodies import ResponseBody
 from radixserve.server.api.responses.items import full_name
+from radixserve.server.api.responses.logprobs import TextLogprobs
 from radixserve.server.api.responses.output import CallItem, MessageItem, OutputItem, ReasoningItem
 from radixserve.server.api.transport import Json, Writer, error_json, new_id
-from radixserve.server.text.completion import Completion, Event, TokenLogprob
+from radixserve.server.text.completion import Completion, Event
 from radixserve.server.text.params import SamplingParams
 
 ECHOED = {
@@ -93,6 +93,8 @@ class ResponseWriter(Writer):
             yield from self._close("completed")
             self._items.append(item)
             yield from item.open()
+            if isinstance(item, MessageItem):
+                self._logprobs.seek(event.text)
         item = self._items[-1]
         if isinstance(item, MessageItem):
             logprobs = self._logprobs.take(event.text)
@@ -126,27 +128,3 @@ class ResponseWriter(Writer):
             ending = {"completed_at": int(time.time())}
         output = [item.json() for item in self._items]
         return {**self._response, **ending, "status": status, "output": output, "usage": usage}
-
-
-class TextLogprobs:
-    """Picks the tokens of the message's text from those of the whole answer."""
-
-    def __init__(self) -> None:
-        self._waiting: deque[TokenLogprob] = deque()
-        self._uncovered = 0  # bytes of text whose tokens have not been taken
-
-    def add(self, part: Completion) -> None:
-        self._waiting += (part.logprobs or [])[part.reasoning_tokens :]
-
-    def take(self, text: str) -> list[Json]:
-        self._uncovered += len(text.encode())
-        taken = []
-        while self._waiting and self._uncovered > 0:
-            entry = self._waiting.popleft()
-            self._uncovered -= len(entry.utf8)
-            taken.append({**_plain(entry), "top_logprobs": [_plain(other) for other in entry.top]})
-        return taken
-
-
-def _plain(entry: TokenLogprob) -> Json:
-    return {"token": entry.token, "logprob": entry.logprob, "bytes": list(entry.utf8)}
