@@ -102,6 +102,11 @@ class CpuOps(Ops):
         data = memory.reserve(count * heads.state_size * torch.float32.itemsize)
         return data.view(torch.float32).view(count, heads.state_size)
 
+    def copy_state(self, stores: Tensor, source: int, target: int) -> None:
+        # PyTorch would wake its own threads, which then spin on the cores that the step needs.
+        for store in stores.numpy():
+            store[target] = store[source]
+
     def embed(self, table: Packed, batch: Batch, scale: float = 1) -> Tensor:
         token_ids = self._tape.inputs(batch).token_ids
         out = self._tape.output(token_ids, table.inputs)
