@@ -35,7 +35,13 @@ class LLM:
         settings, name = TextOptions(**options), os.fspath(model)
         folder = fetch_metadata(name)
         self._scheduler, ready = start_scheduler(name, folder, settings)
-        self._intake = Intake(Tokenizer(folder, settings.chat_template, settings.trust_remote_code), ready)
+        tokenizer = Tokenizer(
+            folder,
+            settings.chat_template,
+            settings.trust_remote_code,
+            reasoning_parser=settings.reasoning_parser,
+        )
+        self._intake = Intake(tokenizer, ready)
         # One thread does all the scheduling: callers take turns, and Ctrl-C never lands inside a step.
         self._worker = Worker()
         self._open: dict[int, tuple[Generation, Inbox]] = {}

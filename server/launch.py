@@ -56,7 +56,13 @@ def serve(model: str, options: ServerOptions, scheduler_module: str = "radixserv
             from radixserve.server.text.tokenizer import Tokenizer
 
             try:
-                tokenizer = Tokenizer(folder, options.chat_template, options.trust_remote_code)
+                tokenizer = Tokenizer(
+                    folder,
+                    options.chat_template,
+                    options.trust_remote_code,
+                    options.tool_call_parser,
+                    options.reasoning_parser,
+                )
             finally:
                 ready = link.wait_until_ready()  # What is wrong with the model is told first.
             intake = Intake(tokenizer, ready, MAX_REQUEST_TOKENS)

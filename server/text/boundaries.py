@@ -2,11 +2,12 @@
 
 import contextlib
 import itertools
-from collections.abc import Sequence
+from dataclasses import replace
 
 from radixserve.cache import RadixKey
 from radixserve.cache.tree import common_tokens
 from radixserve.errors import RequestError
+from radixserve.server.text.chat import Chat
 from radixserve.server.text.conversation import Message
 from radixserve.server.text.tokenizer import Tokenizer
 
@@ -21,7 +22,7 @@ def _common(a: list[int], b: list[int]) -> int:
     return common_tokens(bytes(RadixKey(a)), bytes(RadixKey(b)))
 
 
-def boundaries(tokenizer: Tokenizer, messages: Sequence[Message], text: str, ids: list[int]) -> list[int]:
+def boundaries(tokenizer: Tokenizer, chat: Chat, text: str, ids: list[int]) -> list[int]:
     """The `ids` shared with another chat on the same system prompt, and with this chat's next turn.
 
     Only the template knows what it writes between messages, or drops from earlier turns, so it renders both.
@@ -30,12 +31,16 @@ def boundaries(tokenizer: Tokenizer, messages: Sequence[Message], text: str, ids
     def encode(part: str) -> list[int]:
         return tokenizer.encode(part, add_special_tokens=False)
 
-    lengths = []
+    def render(*messages: Message) -> str:
+        other = replace(chat, messages=messages, add_generation_prompt=True, continue_final_message=False)
+        return tokenizer.template.render(other)
+
+    messages, lengths = chat.messages, []
     with contextlib.suppress(RequestError):
         system = itertools.takewhile(lambda message: message["role"] in ("system", "developer"), messages)
-        lengths.append(_common(ids, encode(tokenizer.render([*system, _USER]))))
+        lengths.append(_common(ids, encode(render(*system, _USER))))
     with contextlib.suppress(RequestError):
-        later = tokenizer.render([*messages, _ASSISTANT, _USER])
+        later = render(*messages, *([] if chat.continue_final_message else [_ASSISTANT]), _USER)
         cut = common_tokens(*(each.encode("utf-32-le", "surrogatepass") for each in (text, later)))
         # Counted back from the end, so that a long history is not tokenized twice.
         start = max(cut - NEARBY, 0)

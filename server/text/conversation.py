@@ -1,14 +1,19 @@
 """Checks a conversation, and brings it to the form that chat templates expect."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from radixserve.errors import RequestError
+from radixserve.server.text.formats.values import dump
 
 Message = Mapping[str, Any]
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 MAX_MESSAGES = 16_384
+MAX_CALLS = 512  # in a message
+# Clients and templates each use one of these.
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 
 
 def plain_messages(messages: Any, developer_role: str) -> list[Message]:
@@ -25,9 +30,42 @@ def plain_messages(messages: Any, developer_role: str) -> list[Message]:
             raise RequestError(f"messages.{i}.role must be one of {', '.join(ROLES)}.", "messages")
         given = {name: value for name, value in message.items() if value is not None}
         role = developer_role if given["role"] == "developer" else given["role"]
-        content = given.get("content", "" if role == "assistant" else None)
-        plain.append({**given, "role": role, "content": _text(content, f"messages.{i}.content")})
+        content = given.get("content", "" if role in ("assistant", "tool") else None)
+        given |= {"role": role, "content": _text(content, f"messages.{i}.content")}
+        if (calls := given.pop("tool_calls", [])) != [] and role == "assistant":
+            given["tool_calls"] = _calls(calls, f"messages.{i}.tool_calls")
+        if field := next((name for name in REASONING_FIELDS if name in given), None):
+            given |= dict.fromkeys(REASONING_FIELDS, _text(given[field], f"messages.{i}.{field}"))
+        if not isinstance(given.get("tool_call_id", ""), str):
+            raise RequestError(f"messages.{i}.tool_call_id must be a string.", "messages")
+        plain.append(given)
     return plain
+
+
+def _calls(calls: Any, place: str) -> list[Message]:
+    if not isinstance(calls, list | tuple) or len(calls) > MAX_CALLS:
+        raise RequestError(f"{place} must be a list of up to {MAX_CALLS} calls.", "messages")
+    plain: list[Message] = []
+    for i, call in enumerate(calls):
+        function = call.get("function") if isinstance(call, Mapping) else None
+        if not (isinstance(function, Mapping) and isinstance(name := function.get("name"), str)):
+            raise RequestError(f"{place}.{i}.function must be an object with a name.", "messages")
+        arguments = _arguments(function.get("arguments"), f"{place}.{i}.function.arguments")
+        function = {"name": name, "arguments": arguments}
+        plain.append({"id": str(call.get("id") or ""), "type": "function", "function": function})
+    return plain
+
+
+def _arguments(given: Any, place: str) -> Mapping[str, Any]:
+    """Text that is no JSON object is not refused: a model wrote it, and the conversation must go on."""
+    if not isinstance(given, str | Mapping | None):
+        raise RequestError(f"{place} must be a string of JSON.", "messages")
+    try:
+        arguments = json.loads(given.strip() or "{}") if isinstance(given, str) else dict(given or {})
+        dump(arguments)
+    except (ValueError, TypeError, RecursionError):
+        arguments = None
+    return arguments if isinstance(arguments, dict) else {"arguments": str(given)}
 
 
 def _text(content: Any, place: str) -> str:

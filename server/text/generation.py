@@ -7,6 +7,7 @@ from radixserve.engine.step import TokenScore
 from radixserve.errors import RequestError
 from radixserve.scheduler.messages import Generate, Output
 from radixserve.server.text.completion import Completion, Event, TokenLogprob
+from radixserve.server.text.formats.layout import Parser
 from radixserve.server.text.params import SamplingParams
 from radixserve.server.text.stops import StopScanner
 from radixserve.server.text.tokenizer import Tokenizer
@@ -17,7 +18,8 @@ Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 class Generation:
     """`echo` is the text to put before the answer, if the prompt is to be echoed.
 
-    In a `chat`, log-probabilities cover the message alone, without the EOS that ends it.
+    In a `chat`, log-probabilities cover the message alone, without the EOS that ends it. Without a
+    `parser`, all of the message is text.
     """
 
     def __init__(
@@ -29,28 +31,32 @@ class Generation:
         *,
         echo: str | None,
         chat: bool,
+        parser: Parser | None = None,
     ) -> None:
         self.request = request
         self._index, self._tokenizer, self._echo, self._chat = index, tokenizer, echo, chat
         self._utf8 = Utf8Decoder("replace")
         self._stops = StopScanner(params.stops, params.no_stop_trim)
-        self._params = params
+        self._params, self._parser = params, parser
         self._offset = len(echo or "")
 
     def advance(self, output: Output) -> Completion:
         """The answer's new part. If that finishes it and `output` did not, the request must be aborted."""
         if output.error:
             raise RequestError(output.error)
-        request, stops = self.request, self._stops
+        request, stops, parser = self.request, self._stops, self._parser
         part = Completion(
             index=self._index, prompt_tokens=len(request.prompt), cached_tokens=output.cached_tokens
         )
         part.logprobs = None if request.top_logprobs is None else []
         if self._echo is not None:
             part.text, self._echo = self._echo, None
+            if parser:
+                part.events.append(Event("text", part.text))
             if request.score_prompt:
                 part.logprobs = list(self._prompt_logprobs(part.text, output.prompt_scores))
 
+        stopped = False
         for i, token in enumerate(output.tokens):
             part.token_ids.append(token)
             ends = token in request.stop_ids
@@ -58,19 +64,36 @@ class Generation:
                 part.logprobs.append(self._logprob(token, output.scores[i], self._offset))
             if ends:
                 part.matched_stop = token
-            if (not ends or self._params.no_stop_trim) and self._is_text(token):
-                piece = self._utf8.decode(self._tokenizer.token_bytes(token))
-                self._offset += len(piece)
-                part.text += stops.feed(piece)
-            if stops.stopped:
+            piece = self._piece(token) if not ends or self._params.no_stop_trim else ""
+            part.text += piece
+            if parser:
+                was_reasoning = parser.reasoning
+                part.events += parser.feed(piece)
+                part.reasoning_tokens += was_reasoning or parser.reasoning
+            if stopped := stops.stopped or bool(parser and parser.full):
                 break
-        if output.finish and not stops.stopped:
-            part.text += stops.feed(self._utf8.decode(b"", final=True)) + stops.release()
-        part.finish_reason = "stop" if stops.stopped else output.finish
+        part.finish_reason = "stop" if stopped else output.finish
+        if part.finish_reason:
+            rest = "" if stopped else stops.feed(self._utf8.decode(b"", final=True)) + stops.release()
+            part.text += rest
+            part.events += parser.feed(rest, last=True) if parser else []
+            part.finish_reason = "stop" if stops.stopped else part.finish_reason
         part.matched_stop = stops.matched or part.matched_stop
-        if self._chat and part.text:
+        if self._chat and part.text and not parser:
             part.events.append(Event("text", part.text))
         return part
+
+    def _piece(self, token: int) -> str:
+        """The text that `token` adds, as far as it is known to come before any stop."""
+        if self._is_text(token):
+            piece = self._utf8.decode(self._tokenizer.token_bytes(token))
+            self._offset += len(piece)
+            return self._stops.feed(piece)
+        marker = self._tokenizer.token_bytes(token).decode()
+        if not (self._parser and marker in self._parser.markers):
+            return ""
+        # The client never sees it, so no stop string may match inside it.
+        return self._stops.release() + marker
 
     def _is_text(self, token: int) -> bool:
         """A special token is left out, unless a stop string looks for it."""

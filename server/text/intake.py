@@ -11,6 +11,7 @@ from radixserve.scheduler.messages import Generate, Ready
 from radixserve.server.text.boundaries import boundaries
 from radixserve.server.text.chat import Chat
 from radixserve.server.text.generation import Generation
+from radixserve.server.text.grammar.answer import GrammarBuilder
 from radixserve.server.text.params import SamplingParams
 from radixserve.server.text.tokenizer import Tokenizer
 
@@ -44,6 +45,7 @@ class Intake:
         self._limit = (
             f"the {holder} holds {self.context:,} tokens, the answer included. Shorten the request{remedy}"
         )
+        self._grammars = GrammarBuilder(tokenizer.added_ids)
         self.ids = itertools.count()
 
     def completions(
@@ -56,56 +58,66 @@ class Intake:
                 "prompt must be text, token ids, or a list of either, and not empty.", "prompt"
             )
         many = isinstance(given, list) and isinstance(_listed(given[0]), str | list)
-        return self._prepare(given if many else [given], params, stream, "prompt")
+        self._check_params(params)
+        grammar, generations, total = self._grammars.completion(params), list[Generation](), 0
+        for each in given if many else [given]:
+            ids = self._token_ids(_listed(each), "prompt")
+            echo = self._text(each, ids) if params.echo else None
+            for request in self._requests(ids, params, stream, "prompt", total := total + len(ids)):
+                request.grammar = grammar
+                generations.append(
+                    Generation(request, len(generations), params, self.tokenizer, echo=echo, chat=False)
+                )
+        return generations
 
     def chats(
         self, chats: Sequence[Chat], params: SamplingParams, stream: bool, *, parse: bool = False
     ) -> list[Generation]:
         """With `parse`, reasoning and tool calls are told apart in each part's events."""
-        conversations = [chat.messages for chat in chats]
-        texts = [self.tokenizer.render(conversation) for conversation in conversations]
-        generations = self._prepare(texts, params, stream, "messages")
-        if self._wants_boundaries:
-            # A prompt's first choice computes it for the others.
-            for messages, text, first in zip(conversations, texts, generations[:: params.n], strict=True):
-                first.request.boundaries = boundaries(self.tokenizer, messages, text, first.request.prompt)
+        template, generations, total = self.tokenizer.template, list[Generation](), 0
+        self._check_params(params)
+        for chat in chats:
+            text = template.render(chat)
+            ids = self._token_ids(text, "messages")
+            layout = template.layout(chat, text)
+            requests = self._requests(ids, params, stream, "messages", total := total + len(ids))
+            grammar = self._grammars.chat(chat, layout, params)
+            if self._wants_boundaries:
+                # A prompt's first choice computes it for the others.
+                requests[0].boundaries = boundaries(self.tokenizer, chat, text, ids)
+            for request in requests:
+                parser = layout.parser(chat) if parse else None
+                request.grammar = grammar
+                # As with a stop string, only we can see a call too many, and end the request there.
+                request.stream |= bool(parser and chat.callable and not chat.parallel_tool_calls)
+                echo = text if params.echo else None
+                generations.append(
+                    Generation(
+                        request, len(generations), params, self.tokenizer, echo=echo, chat=True, parser=parser
+                    )
+                )
         return generations
 
     def chat_tokens(self, chat: Chat) -> list[int]:
         """The prompt that `chats` would send, even if it is too long for the context."""
-        return self.tokenizer.encode(self.tokenizer.render(chat.messages), add_special_tokens=False)
+        return self.tokenizer.encode(self.tokenizer.template.render(chat), add_special_tokens=False)
 
-    def _prepare(
-        self, prompts: Sequence[Any], params: SamplingParams, stream: bool, field: str
-    ) -> list[Generation]:
+    def _check_params(self, params: SamplingParams) -> None:
         if not isinstance(params, SamplingParams):
             raise RequestError("params must be one SamplingParams.")
         self.check_ids(params.logit_bias or (), "logit_bias")
         self.check_ids(params.stop_token_ids, "stop_token_ids")
-        generations: list[Generation] = []
-        total = 0
-        for prompt in prompts:
-            ids = self._token_ids(_listed(prompt), field)
-            if (total := total + len(ids) * params.n) > self._max_request_tokens:
-                raise RequestError(
-                    f"The prompts, times n, have over {self._max_request_tokens:,} tokens. Send fewer.",
-                    field,
-                )
-            max_tokens = self._max_tokens(len(ids), params.max_tokens, field)
-            echo = self._text(prompt, ids) if params.echo else None
-            for choice in range(params.n):
-                request = self._request(ids, max_tokens, params, choice, stream)
-                generations.append(
-                    Generation(
-                        request,
-                        len(generations),
-                        params,
-                        self.tokenizer,
-                        echo=echo,
-                        chat=field == "messages",
-                    )
-                )
-        return generations
+
+    def _requests(
+        self, ids: list[int], params: SamplingParams, stream: bool, field: str, total: int
+    ) -> list[Generate]:
+        """One for each choice. `total` counts the tokens of the prompts so far, with this one."""
+        if total * params.n > self._max_request_tokens:
+            raise RequestError(
+                f"The prompts, times n, have over {self._max_request_tokens:,} tokens. Send fewer.", field
+            )
+        max_tokens = self._max_tokens(len(ids), params.max_tokens, field)
+        return [self._request(ids, max_tokens, params, choice, stream) for choice in range(params.n)]
 
     def _request(
         self, ids: list[int], max_tokens: int, params: SamplingParams, choice: int, stream: bool

@@ -15,6 +15,8 @@ MAX_STOP_LENGTH = 1024
 MAX_SALT_LENGTH = 1024
 MAX_STOP_TOKENS = 1024
 MAX_BIASES = 2**14
+MAX_GRAMMAR_LENGTH = 2**16
+CONSTRAINTS = ("json_schema", "regex", "ebnf")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +67,7 @@ class SamplingParams:
             if (value := getattr(self, name)) is not None:
                 _check(name, value, Integral, low, high)
         self._check_shaping()
+        self._check_constraint()
         stops = self.stops if isinstance(self.stop, Sequence | None) else [self.stop]
         if len(stops) > MAX_STOPS or not all(isinstance(s, str) and len(s) <= MAX_STOP_LENGTH for s in stops):
             raise RequestError(
@@ -92,15 +95,21 @@ class SamplingParams:
             _check("logit_bias", bias, Real, -100, 100)
         if not isinstance(self.stop_token_ids, Sequence) or len(self.stop_token_ids) > MAX_STOP_TOKENS:
             raise RequestError(f"stop_token_ids takes up to {MAX_STOP_TOKENS:,} token ids.", "stop_token_ids")
-        if (
-            len(
-                given := [
-                    name for name in ("json_schema", "regex", "ebnf") if getattr(self, name) is not None
-                ]
-            )
-            > 1
-        ):
+
+    def _check_constraint(self) -> None:
+        given = [name for name in CONSTRAINTS if getattr(self, name) is not None]
+        if len(given) > 1:
             raise RequestError(f"Only one of {' and '.join(given)} can constrain the answer.", given[-1])
+        if not isinstance(self.json_schema, str | Mapping | None):
+            raise RequestError("json_schema must be a mapping, or a string of JSON.", "json_schema")
+        for name, text in (("regex", self.regex), ("ebnf", self.ebnf)):
+            if not isinstance(text, str | None) or len(text or "") > MAX_GRAMMAR_LENGTH:
+                raise RequestError(f"{name} takes a string of up to {MAX_GRAMMAR_LENGTH:,} characters.", name)
+
+    @property
+    def constraint(self) -> str | None:
+        """The name of the field that constrains the answer."""
+        return next((name for name in CONSTRAINTS if getattr(self, name) is not None), None)
 
     @property
     def stops(self) -> list[str]:

@@ -1,17 +1,16 @@
 """Text to tokens, tokens to bytes, and conversations to text."""
 
 import functools
+import inspect
 import re
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from jinja2 import TemplateSyntaxError
 from transformers import AutoTokenizer
 
 from radixserve.errors import LoadError, RequestError, load_errors
 from radixserve.models.config import transformers_config
-from radixserve.server.text.conversation import Message, plain_messages
+from radixserve.server.text.template import Template
 
 # Byte-level BPE spells printable bytes as themselves, and the others, in order, from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -22,7 +21,12 @@ _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 
 class Tokenizer:
     def __init__(
-        self, folder: Path, chat_template: str | None = None, trust_remote_code: bool = False
+        self,
+        folder: Path,
+        chat_template: str | None = None,
+        trust_remote_code: bool = False,
+        tool_call_parser: str = "auto",
+        reasoning_parser: str = "auto",
     ) -> None:
         if not any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
             raise LoadError(f"{folder} has no tokenizer.json.")
@@ -34,13 +38,25 @@ class Tokenizer:
         if chat_template:
             with load_errors("--chat-template must be a Jinja file in UTF-8"):
                 self._hf.chat_template = Path(chat_template).expanduser().read_text("utf-8-sig")
-        self._check_template()
+        self.template = Template(
+            str(self._hf.chat_template or ""),
+            functools.partial(self._hf.apply_chat_template, tokenize=False),
+            {
+                *inspect.signature(self._hf.apply_chat_template).parameters,
+                "self",
+                "messages",
+                "conversations",
+            },
+            tool_call_parser,
+            reasoning_parser,
+        )
         self._backend.no_truncation()
         self._backend.no_padding()
         self._added = self._backend.get_added_tokens_decoder()
         self._byte_level = "ByteLevel" in str(self._backend.decoder)
         self.eos_id: int | None = self._hf.eos_token_id
         self.special_ids = frozenset(token_id for token_id, token in self._added.items() if token.special)
+        self.added_ids = {token.content: token_id for token_id, token in self._added.items()}
         self.token_bytes = functools.cache(self._token_bytes)
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
@@ -51,26 +67,6 @@ class Tokenizer:
         # Unlike encode, this lets other threads run.
         ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return ids
-
-    def render(self, messages: Sequence[Message]) -> str:
-        """A conversation in the model's own template, ready for the assistant's turn."""
-        template = self._hf.chat_template
-        if not template:
-            raise RequestError(
-                "The model has no chat template. Use completions, or --chat-template.", "messages"
-            )
-        plain = plain_messages(messages, "developer" if "developer" in str(template) else "system")
-        try:
-            return str(self._hf.apply_chat_template(plain, tokenize=False, add_generation_prompt=True))
-        except Exception as error:  # A template is a program, and fails like one on what it does not expect.
-            raise RequestError(f"The chat template refused the messages: {error}", "messages") from error
-
-    def _check_template(self) -> None:
-        try:
-            self.render([{"role": "user", "content": ""}])
-        except RequestError as error:
-            if isinstance(cause := error.__cause__, TemplateSyntaxError):
-                raise LoadError(f"Line {cause.lineno} of the chat template is invalid: {cause}") from cause
 
     def _token_bytes(self, token_id: int) -> bytes:
         """A token may be part of a character. Ids that only pad the model's vocabulary are empty."""

@@ -7,10 +7,15 @@ from radixserve.cache import RadixKey
 from radixserve.cache.tree import common_tokens
 from radixserve.scheduler.messages import Generate, Output
 from radixserve.server.text.boundaries import boundaries
+from radixserve.server.text.chat import Chat
 from radixserve.server.text.generation import Generation
 from radixserve.server.text.params import SamplingParams
 from radixserve.server.text.stops import StopScanner
 from radixserve.server.text.tokenizer import Tokenizer
+
+
+def render(tokenizer, messages):
+    return tokenizer.template.render(Chat(messages=messages))
 
 
 @given(
@@ -74,8 +79,8 @@ def test_published_templates_get_parts_and_the_developer_role(shared, tiny, name
     parts = [{"type": "text", "text": "Be "}, {"type": "text", "text": "brief."}]
     rich = [{"role": role, "content": parts} for role in ("developer", "user", "assistant", "user")]
     plain = [{"role": role, "content": "Be brief."} for role in ("system", "user", "assistant", "user")]
-    assert tokenizer.render(rich) == tokenizer.render(plain)
-    assert tokenizer.render(rich).count("Be brief.") == 4
+    assert render(tokenizer, rich) == render(tokenizer, plain)
+    assert render(tokenizer, rich).count("Be brief.") == 4
 
 
 @pytest.mark.parametrize("question", ["Why?", "Why do owls hunt at night? " * 40])
@@ -87,7 +92,9 @@ def test_boundaries_are_where_other_chats_and_the_next_turn_part(shared, smollm,
     for template in (shared / "models/templates").iterdir():
         tokenizer = Tokenizer(smollm, str(template))
         ids, *others = (
-            tokenizer.encode(tokenizer.render(c), add_special_tokens=False) for c in (chat, other, later)
+            tokenizer.encode(render(tokenizer, c), add_special_tokens=False) for c in (chat, other, later)
         )
         common = [common_tokens(bytes(RadixKey(ids)), bytes(RadixKey(each))) for each in others]
-        assert boundaries(tokenizer, chat, tokenizer.render(chat), ids) == common, template.name
+        assert boundaries(tokenizer, Chat(messages=chat), render(tokenizer, chat), ids) == common, (
+            template.name
+        )

@@ -1,0 +1,139 @@
+"""Brings JSON schemas, as clients send them, to the form that llguidance compiles."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+from urllib.parse import unquote
+
+MAX_SCHEMA_CHARACTERS = 2**18
+MAX_DEPTH = 48
+MAX_ALTERNATIVES = 256
+
+# Whitespace in JSON. As chat templates write it, so that the next turn repeats the generated tokens:
+SPACED = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# As the model likes, but with an end to it:
+BOUNDED = {"whitespace_pattern": r"\x20|\n[\x20\t]{0,32}"}
+
+_NAMED = ("properties", "patternProperties", "$defs", "definitions")
+_NESTED = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf")
+_COMBINING = ("anyOf", "oneOf", "allOf", "$ref")
+_DROPPED = ("$schema", "$id", "id", "x-guidance", "title", "description", "default", "examples")
+_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
+_LOOKAROUND = re.compile(r"\(\?<?[=!]|\\[1-9bB]")
+_ROOT = "#/$defs/root"
+_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
+
+
+class Schema:
+    """Raises ValueError. Unless it is `strict`, keywords that llguidance lacks are not enforced."""
+
+    def __init__(self, given: str | Mapping[str, Any], strict: bool = False) -> None:
+        text = given if isinstance(given, str) else json.dumps(given, default=_mapping)
+        if len(text) > MAX_SCHEMA_CHARACTERS:
+            raise ValueError(f"it has {len(text):,} characters, over {MAX_SCHEMA_CHARACTERS:,}")
+        self.root, self._strict = json.loads(text), strict
+        if not isinstance(self.root, dict):
+            raise ValueError("it must be a JSON object")
+        nodes = list(_walk(self.root))
+        # Where schemas intersect, each must admit the other's properties.
+        close = not any(map(_intersects, nodes))
+        for node in nodes:
+            self._adapt(node, close)
+
+    def standalone(self, part: Mapping[str, Any], spacing: Mapping[str, Any]) -> dict[str, Any]:
+        """A part of `root`, or a schema around it, with all that it refers to."""
+        options = {**spacing, "lenient": not self._strict, "coerce_one_of": True}
+        definitions = {"root": self.root} if '"$ref"' in json.dumps(part) else {}
+        return {**part, "$defs": definitions, "x-guidance": options}
+
+    def alternatives(self, part: Any) -> list[dict[str, Any]]:
+        return alternatives(part, {"$defs": {"root": self.root}})
+
+    def _adapt(self, node: dict[str, Any], close: bool) -> None:
+        for keyword in _DROPPED:
+            node.pop(keyword, None)
+        if "$ref" in node:
+            if not isinstance(ref := node["$ref"], str) or ref.partition("/")[0] != "#":
+                raise ValueError(f"a $ref must point into the schema itself, with #/, not to {ref!r:.80}")
+            node["$ref"] = _ROOT + ref[1:]
+        if node.get("format") not in _FORMATS:
+            node.pop("format", None)
+        if _LOOKAROUND.search(str(node.get("pattern"))) and ("format" in node or not self._strict):
+            del node["pattern"]
+        if node.get("propertyNames") == {"type": "string"}:
+            del node["propertyNames"]
+        # Left free to invent properties, a small model never stops.
+        known, required = node.get("properties"), node.get("required", [])
+        if close and known and isinstance(known, dict) and isinstance(required, list):
+            needs_more = "minProperties" in node or any(str(name) not in known for name in required)
+            node.setdefault("additionalProperties", needs_more)
+
+
+def alternatives(schema: Any, root: Any) -> list[dict[str, Any]]:
+    """The schemas that a value may fit, with references followed, each of one `type` or none.
+
+    It never raises: a tool that is only described to the model may have any schema.
+    """
+    found: list[dict[str, Any]] = []
+    pending = [schema]
+    for _ in range(MAX_ALTERNATIVES):
+        if not pending:
+            return found
+        node = dict(node) if isinstance(node := pending.pop(), Mapping) else {}
+        values = [node["const"]] if "const" in node else node.get("enum")
+        if keyword := next((keyword for keyword in _COMBINING if keyword in node), None):
+            inner = node.pop(keyword)
+            branches = [_follow(str(inner), root)] if keyword == "$ref" else inner
+            branches = [b for b in branches if isinstance(b, Mapping)] if isinstance(branches, list) else []
+            if keyword == "allOf":
+                branches = [{name: value for branch in branches for name, value in branch.items()}]
+            pending += [{**branch, **node} for branch in branches[:MAX_ALTERNATIVES]] or [node]
+        elif isinstance(kinds := node.get("type"), list):
+            pending += [{**node, "type": str(kind)} for kind in kinds[:MAX_ALTERNATIVES]]
+        elif kinds is None and isinstance(values, list):
+            pending.append({**node, "type": sorted(set(map(json_type, values)))})
+        else:
+            found.append(node)
+    return [{}]
+
+
+def json_type(value: Any) -> str:
+    return _TYPES.get(type(value), "null")
+
+
+def _follow(ref: str, root: Any) -> Any:
+    for step in unquote(ref).split("/")[1:]:
+        children = {str(i): each for i, each in enumerate(root)} if isinstance(root, list) else root
+        root = (
+            children.get(step.replace("~1", "/").replace("~0", "~"))
+            if isinstance(children, Mapping)
+            else None
+        )
+    return root
+
+
+def _walk(node: Any, depth: int = 0) -> Iterator[dict[str, Any]]:
+    if depth > MAX_DEPTH:
+        raise ValueError(f"it is nested over {MAX_DEPTH} levels deep")
+    if not isinstance(node, dict):
+        return
+    yield node
+    for keyword, value in node.items():
+        if keyword in _NAMED and isinstance(value, dict):
+            value = list(value.values())
+        if keyword in _NAMED + _NESTED:
+            for child in value if isinstance(value, list) else [value]:
+                yield from _walk(child, depth + 1)
+
+
+def _intersects(node: dict[str, Any]) -> bool:
+    parts = node.get("allOf")
+    shaping = sum(keyword in node for keyword in _COMBINING) + ("properties" in node or "required" in node)
+    return shaping > 1 or (isinstance(parts, list) and len(parts) > 1)
+
+
+def _mapping(value: Any) -> dict[Any, Any]:
+    if not isinstance(value, Mapping):
+        raise ValueError(f"a {type(value).__name__} is not JSON")
+    return dict(value)
