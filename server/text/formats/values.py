@@ -2,9 +2,11 @@
 
 import ast
 import json
+import re
 from typing import Any
 
 MAX_PYTHON_CHARACTERS = 2**20
+_ESCAPE = re.compile(r"""(\\[\n\\'"abfnrtvxuUN0-7])|\\""")
 
 
 def dump(value: Any) -> str:
@@ -26,4 +28,5 @@ def load(text: str) -> Any:
 def _python(text: str) -> Any:
     if len(text) > MAX_PYTHON_CHARACTERS:
         raise ValueError("too long to parse between two tokens")
-    return ast.literal_eval(text.strip())
+    # Python keeps a backslash that escapes nothing, but warns of it in the log.
+    return ast.literal_eval(_ESCAPE.sub(lambda escape: escape[1] or "\\\\", text.strip()))

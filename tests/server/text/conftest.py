@@ -49,15 +49,19 @@ class Front:
         """Whether the masks let the model write `text`, and then end."""
         matcher = self.matcher(params, **fields)
         tokens = [*self.encode(text), checkpoints.EOS]
-        return all(
-            matcher.compute_logit_bias()[token] and (token == checkpoints.EOS or matcher.consume_token(token))
-            for token in tokens
-        ) and not matcher.is_error()
+        return (
+            all(
+                matcher.compute_logit_bias()[token]
+                and (token == checkpoints.EOS or matcher.consume_token(token))
+                for token in tokens
+            )
+            and not matcher.is_error()
+        )
 
 
 @pytest.fixture(scope="session")
 def front(tmp_path_factory):
-    """By the name of one of our templates, or the path of another. Unless `marked`, markers are plain text."""
+    """By the name of our template, or the path of another. Unless `marked`, markers are plain text."""
     folders = {marked: tmp_path_factory.mktemp("tokenizer") for marked in (False, True)}
     checkpoints.save_tokenizer(folders[False])
     save_marked_tokenizer(folders[True])

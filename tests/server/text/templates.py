@@ -44,7 +44,8 @@ TEMPLATES = {
     "gpt-oss": (
         "Effort: {{ reasoning_effort }}{% for tool in tools or [] %}{{ tool | tojson }}{% endfor %}"
         "{% for m in messages %}<|start|>{{ m.role }}"
-        "{% if m.thinking %}<|channel|>analysis<|message|>{{ m.thinking }}<|end|><|start|>assistant{% endif %}"
+        "{% if m.thinking %}<|channel|>analysis<|message|>{{ m.thinking }}<|end|>"
+        "<|start|>assistant{% endif %}"
         "{% if m.tool_calls %}{% set f = m.tool_calls[0].function %} to=functions.{{ f.name }}"
         "<|channel|>commentary json<|message|>{{ f.arguments | tojson }}<|call|>"
         "{% else %}<|channel|>final<|message|>{{ m.content }}<|end|>{% endif %}{% endfor %}"

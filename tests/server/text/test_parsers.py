@@ -51,7 +51,10 @@ CASES = {
         (f"<think>{QWEN_F}</thi", [("reasoning", f"{QWEN_F}</thi")]),
         ('<tool_call>{"arguments": {"q": "x"}, "name": "f"}</tool_call>', called(q="x")),
         ('<tool_call>{"name": "f", "arguments": "{\\"n\\": 1}"}}</tool_call>', called(n=1)),
-        ('<tool_call>{"name": "f", "arguments": {"q": "</tool_call>\\""}\n</tool_call>', called(q='</tool_call>"')),
+        (
+            '<tool_call>{"name": "f", "arguments": {"q": "</tool_call>\\""}\n</tool_call>',
+            called(q='</tool_call>"'),
+        ),
         ('<tool_call>{"name": "g"}', G),
         ('<tool_call>{"name": "new", "arguments": {"q": "cu', [("call", "new"), ("arguments", '{"q": "cu')]),
         (f"<tool_call>oops\n{QWEN_F}", [("text", "<tool_call>oops"), *F]),
@@ -60,9 +63,18 @@ CASES = {
     ],
     "qwen3_coder": [
         ("hm\n</think>\n\nSix", [HM, ("text", "Six")]),
-        (f"hm</think>Look.\n\n{xml('g')}\n{xml(q='1', n=1)}", [HM, ("text", "Look."), *G, *called(q="1", n=1)]),
-        ("</think>" + xml(q=' "a"\n<b>\n', k='[1,"x"]', on=True), called(q=' "a"\n<b>\n', k=[1, "x"], on=True)),
-        ("</think>" + xml(note=None, unit=1, n="many", other=2), called(note=None, unit="1", n="many", other=2)),
+        (
+            f"hm</think>Look.\n\n{xml('g')}\n{xml(q='1', n=1)}",
+            [HM, ("text", "Look."), *G, *called(q="1", n=1)],
+        ),
+        (
+            "</think>" + xml(q=' "a"\n<b>\n', k='[1,"x"]', on=True),
+            called(q=' "a"\n<b>\n', k=[1, "x"], on=True),
+        ),
+        (
+            "</think>" + xml(note=None, unit=1, n="many", other=2),
+            called(note=None, unit="1", n="many", other=2),
+        ),
         ("</think>" + xml(note=5, n="NaN"), called(note="5", n="NaN")),
         ("</think><tool_call><function=f><parameter=q>x\n</function></tool_call>", called(q="x")),
         ("</think><tool_call>\n<function=f>\n<parameter=q>\ncu", [("call", "f"), ("arguments", '{"q": "cu')]),
@@ -89,11 +101,14 @@ CASES = {
     ],
     "gpt-oss": [
         (f"{ANALYSIS}<|channel|>final<|message|>Six<|return|>", [HM, ("text", "Six")]),
-        (f"{ANALYSIS}<|channel|>commentary to=functions.f <|constrain|>json<|message|>{ARGS}<|call|>", [HM, *F]),
+        (
+            f"{ANALYSIS}<|channel|>commentary to=functions.f <|constrain|>json<|message|>{ARGS}<|call|>",
+            [HM, *F],
+        ),
         (f" to=functions.f<|channel|>commentary json<|message|>{ARGS}", F),
         (
-            "<|channel|>commentary<|message|>Look.<|end|><|start|>assistant to=functions.g<|message|><|call|>",
-            [("text", "Look."), *G],
+            "<|channel|>commentary<|message|>So<|end|><|start|>assistant to=functions.g<|message|><|call|>",
+            [("text", "So"), *G],
         ),
         ("<|channel|>analysis to=python code<|message|>hm<|call|>", [HM]),
         ("<|channel|>analysis<|message|>hm<|channel|>final Six", [HM, ("text", "Six")]),

@@ -48,10 +48,14 @@ def result(content, id="1"):
     return {"role": "tool", "tool_call_id": id, "content": content}
 
 
-@pytest.fixture(params=[*((name, False) for name in TEMPLATES), *((name, True) for name in PUBLISHED)], ids=str)
+@pytest.fixture(
+    params=[*((name, False) for name in TEMPLATES), *((name, True) for name in PUBLISHED)], ids=str
+)
 def case(request, front):
     name, published = request.param
-    return name, front(request.getfixturevalue("shared") / f"models/templates/{name}.jinja" if published else name)
+    return name, front(
+        request.getfixturevalue("shared") / f"models/templates/{name}.jinja" if published else name
+    )
 
 
 def test_every_published_template_is_tried(shared):
@@ -87,7 +91,11 @@ def test_text_beside_calls_is_returned_so_that_the_next_turn_repeats_it(shared, 
     for gap in ["\n\n"] if xml else ["\n", "\n\n", " \n"]:
         written = f"{thought}I will look.{gap}{calls[0]}\n{calls[1]}"
         events = model.answer(written, messages=ASKED, tools=TOOLS).events
-        said = {"role": "assistant", "content": dict(events)["text"], "reasoning": dict(events).get("reasoning")}
+        said = {
+            "role": "assistant",
+            "content": dict(events)["text"],
+            "reasoning": dict(events).get("reasoning"),
+        }
         said["tool_calls"] = [call("find", text) for kind, text in events if kind == "arguments"]
         later = model.render([*ASKED, said, result("x"), result("y")], tools=TOOLS)
         assert later.startswith(model.render(ASKED, tools=TOOLS) + written)
@@ -96,7 +104,11 @@ def test_text_beside_calls_is_returned_so_that_the_next_turn_repeats_it(shared, 
 @pytest.mark.parametrize("content", [{}, {"content": None}, {"content": "Wait.", "reasoning_content": "Hm."}])
 def test_parallel_calls_and_their_results_all_reach_the_prompt(case, content):
     calls = [call("find", '{"q": "barn"}', "a"), call("wait", "", "b"), call("find", '{"q": "cut of', "c")]
-    results = [result("RESULT-B", "b"), result([{"type": "text", "text": "RESULT-A"}], "a"), result(None, "c")]
+    results = [
+        result("RESULT-B", "b"),
+        result([{"type": "text", "text": "RESULT-A"}], "a"),
+        result(None, "c"),
+    ]
     messages = [*ASKED, {"role": "assistant", "tool_calls": calls, **content}, *results, ASKED[1]]
     after = case[1].render(messages, tools=TOOLS).split("Any owls?")[1]
     assert all(text in after for text in ("barn", "wait", "cut of", "RESULT-A", "RESULT-B"))
@@ -119,7 +131,10 @@ def test_the_choice_of_tool_leaves_the_prompt_alone(case):
 
 
 def test_a_final_message_is_continued_as_text(case):
-    fields = {"messages": [*ASKED, {"role": "assistant", "content": "There are"}], "continue_final_message": True}
+    fields = {
+        "messages": [*ASKED, {"role": "assistant", "content": "There are"}],
+        "continue_final_message": True,
+    }
     assert case[1].render(**fields).endswith("There are")
     assert case[1].answer(" two.", **fields).events == [("text", " two.")]
     assert case[1].allows(" two.", {"regex": " [a-z]+[.]"}, **fields)
@@ -137,7 +152,9 @@ def test_effort_and_template_variables_reach_the_template(front):
     qwen = front("qwen")
     assert qwen.render(reasoning_effort="low").endswith("[assistant]")
     assert qwen.render(reasoning_effort="none").endswith("</think>\n\n")
-    assert qwen.render(reasoning_effort="low", template_kwargs={"enable_thinking": False}).endswith("</think>\n\n")
+    assert qwen.render(reasoning_effort="low", template_kwargs={"enable_thinking": False}).endswith(
+        "</think>\n\n"
+    )
     assert qwen.render(add_generation_prompt=False) == "[user]Hello</s>"
 
 
@@ -148,7 +165,10 @@ def said(**fields):
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        *(({"template_kwargs": {name: "x"}}, name) for name in ("chat_template", "tokenize", "tools", "messages")),
+        *(
+            ({"template_kwargs": {name: "x"}}, name)
+            for name in ("chat_template", "tokenize", "tools", "messages")
+        ),
         ({"continue_final_message": True}, "continue_final_message"),
         (said(tool_calls="find"), "messages.0.tool_calls must"),
         (said(tool_calls=[{"function": {}}]), "messages.0.tool_calls.0.function must"),
