@@ -32,6 +32,8 @@ def error_json(error: Exception) -> Json:
         message = f"prompt is too long: {message}"  # There are no codes, so agents look for these words.
     elif isinstance(error, RequestError) and error.param == "json_schema":
         message = f"output_config.format: {message}"
+    elif isinstance(error, RequestError) and error.param == "tools":
+        message = message.replace(".parameters ", ".input_schema ", 1)
     kind = ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
     return {"type": "error", "error": {"type": kind, "message": message}}
 

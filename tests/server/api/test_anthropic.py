@@ -251,6 +251,10 @@ def said(*blocks):
         ({"container": "c"}, "container is not supported"),
         ({"tool_choice": {"type": "tool"}}, "tool_choice.name is missing"),
         ({"tool_choice": {"type": "any"}}, "no tool to call"),
+        (
+            {"tools": [{"name": "f", "input_schema": {"type": "owl"}}], "tool_choice": {"type": "any"}},
+            "tools.0.input_schema is invalid",
+        ),
         ({"max_tokens": None}, "max_tokens: Field required"),
         ({"stop_sequences": ["x"] * 65}, "stop_sequences: List should have at most 64"),
         ({"output_config": {"format": {"type": "json_schema", "schema": {"type": "owl"}}}}, "output_config"),
