@@ -2,9 +2,11 @@
 
 import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+from radixserve.server.text.chat import Tool
 from radixserve.server.text.conversation import Message
 from radixserve.server.text.formats.base import CallFormat
 
@@ -77,6 +79,21 @@ def text_as_analysis(messages: list[Message]) -> list[Message]:
         else message
         for message in messages
     ]
+
+
+def printable(tool: Tool) -> Tool:
+    """gpt-oss's template takes it that there is a description, and that a choice's default is a string."""
+
+    def spelled(schema: Any) -> Any:
+        choice = isinstance(schema, Mapping) and (schema.get("enum") or schema.get("oneOf"))
+        if choice and not isinstance(schema.get("default", ""), str):
+            return {**schema, "default": json.dumps(schema["default"])}
+        return schema
+
+    parameters = dict(tool.parameters or {})
+    if isinstance(known := parameters.get("properties"), Mapping):
+        parameters["properties"] = {name: spelled(schema) for name, schema in known.items()}
+    return replace(tool, description=tool.description or "", parameters=parameters)
 
 
 def _as_user(messages: list[Message], roles: Sequence[str], separator: str) -> list[Message]:

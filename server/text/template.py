@@ -43,7 +43,7 @@ class Template:
     ) -> None:
         self._source, self._apply, self._reserved = source, apply, reserved
         self._probe([_USER])
-        tools = [_describe(Tool(name="probe_tool", description="probe_description"), True)]
+        tools = [_describe(Tool(name="probe_tool", description="probe_description"))]
         listing, one, two = (self._probe(_called(count), tools) for count in range(3))
         shown = (name for name, each in FORMATS.items() if re.search(each.signature, one + source))
         named = CALL_PARSERS.get(calls) or ("gpt-oss" if reasoning == "gpt-oss" else next(shown, None))
@@ -75,11 +75,10 @@ class Template:
     def layout(self, chat: Chat, prompt: str) -> Layout:
         """Of the answer to `chat`, which was rendered as `prompt`."""
         begun = plain_messages(chat.messages[-1:], "system")[0] if chat.continue_final_message else {}
-        place = place_after(prompt, begun.get("content"))
+        calls, place = self.calls, place_after(prompt, begun.get("content"))
         if self._harmony:
-            calls, place = (BegunHarmony(), "text") if begun else (self.calls, "start")
-            return Layout(calls, self._parses_calls, self.parses_reasoning, place)
-        return Layout(self.calls, self._parses_calls, self.parses_reasoning, place)
+            calls, place = (BegunHarmony(), "text") if begun else (calls, "start")
+        return Layout(calls, self._parses_calls, self.parses_reasoning, place, self._lists_tools)
 
     def _messages(self, chat: Chat) -> list[Message]:
         messages = plain_messages(chat.messages, "developer" if "developer" in self._source else "system")
@@ -93,7 +92,7 @@ class Template:
         if not self._shows_later_system:
             messages = rewrites.one_system_message(messages)
         if chat.tools and not self._lists_tools:
-            tools = [_describe(tool, False)["function"] for tool in chat.tools]
+            tools = [_describe(tool)["function"] for tool in chat.tools]
             messages = rewrites.tools_in_system_prompt(messages, tools, self.calls)
         if not self._shows_calls:
             return rewrites.calls_as_text(messages, self.calls)
@@ -112,7 +111,8 @@ class Template:
             "continue_final_message": chat.continue_final_message,
         }
         if chat.tools and self._lists_tools:
-            options["tools"] = [_describe(tool, self._harmony) for tool in chat.tools]
+            tools = map(rewrites.printable, chat.tools) if self._harmony else chat.tools
+            options["tools"] = list(map(_describe, tools))
         if effort := chat.reasoning_effort:
             options["enable_thinking"] = effort != "none"
             options["reasoning_effort"] = HARMONY_EFFORTS.get(effort, effort) if self._harmony else effort
@@ -128,11 +128,10 @@ class Template:
             return ""
 
 
-def _describe(tool: Tool, needs_description: bool) -> dict[str, Any]:
-    described = needs_description or tool.description is not None
+def _describe(tool: Tool) -> dict[str, Any]:
     function = {
         "name": tool.name,
-        **({"description": tool.description or ""} if described else {}),
+        **({} if tool.description is None else {"description": tool.description}),
         "parameters": tool.parameters or {"type": "object", "properties": {}},
     }
     return {"type": "function", "function": function}

@@ -33,6 +33,7 @@ class Layout:
     parses_calls: bool
     parses_reasoning: bool
     place: Place
+    trained: bool  # whether the template knows tools, so that the model knows how to stop calling them
 
     def parser(self, chat: Chat) -> "Parser | None":
         """None if all of the answer is text."""
@@ -47,13 +48,13 @@ class Layout:
         }
         return Parser(reader, self._read(reader, tools), markers)
 
-    def rule(self, lark: Lark, answer: str) -> str:
-        """`answer`, after any reasoning."""
+    def rule(self, lark: Lark, answer: str, free: bool) -> str:
+        """`answer`, after any reasoning. One that is `free` text has room for the newlines between them."""
         if isinstance(self.calls, Harmony):
             return answer if self.place == "text" else f"({message_rule(lark, 'analysis')})? {answer}"
         if not self.parses_reasoning or self.place in ("closed", "text"):
             return answer
-        rest = rf'{lark.through(END_THINK)} "\n\n"'
+        rest = lark.through(END_THINK) + ("" if free else r' "\n\n"')
         return f"({lark.literal(THINK)} {rest})? {answer}" if self.place == "start" else f"{rest} {answer}"
 
     def _read(self, reader: Reader, tools: Tools) -> Step[None]:

@@ -1,5 +1,6 @@
 """Llama's JSON and Python forms. Calls are the whole answer, and need not begin with a marker."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from radixserve.server.text.grammar.lark import ANY_TEXT, Lark, either, quote, w
 from radixserve.server.text.grammar.schema import BOUNDED, SPACED
 
 TAG, START, END = "<|python_tag|>", "<|python_start|>", "<|python_end|>"
+_KEYWORD = re.compile(r"([\w-]+)\s*=\s*")
 
 
 class Llama(CallFormat):
@@ -98,11 +100,12 @@ def _read_python_call(reader: Reader, tools: Tools) -> Step[bool]:
         if (yield from reader.take(")")) or (yield from reader.peek()) == "]":
             reader.arguments("}")
             return True
-        if not (argument := (yield from reader.whole_value())):
+        key = (yield from reader.take(*(f"{name}=" for name in names)))[:-1]
+        if not (text := (yield from reader.whole_value())):
             return True
-        key, equals, text = (part.strip() for part in argument.partition("="))
-        if not equals or key.startswith(tuple("\"'[{(")):
-            key, text = names[position] if position < len(names) else str(position), argument
+        if not key and (named := _KEYWORD.match(text)):
+            key, text = named[1], text[named.end() :]
+        key = key or (names[position] if position < len(names) else str(position))
         value = dump(load(text)) if (yield from reader.peek()) else text
         reader.arguments(f"{', ' if position else ''}{dump(key)}: {value}")
         position += 1

@@ -133,14 +133,19 @@ def _text_rule(lark: Lark, schema: Mapping[str, Any]) -> str:
     limits = [without(END_VALUE, f"\n{END_CALL}")]
     if listed := _listed(schema):
         limits = [either(quote(value) for value in listed if isinstance(value, str))]
-    low, high = schema.get("minLength", 0), schema.get("maxLength", "")
-    if (low, high) != (0, ""):
-        limits.append(pattern(f"(?s:.{{{low},{high}}})"))
+    low, high = schema.get("minLength", 0), schema.get("maxLength")
+    if not (isinstance(low, int) and isinstance(high, int | None)):
+        raise ValueError("minLength and maxLength must be integers")
+    if low or high is not None:
+        limits.append(pattern(f"(?s:.{{{low},{'' if high is None else high}}})"))
     if schema.get("format") in _FORMATS:
         limits.append(pattern(_FORMATS[schema["format"]]))
     if isinstance(regex := schema.get("pattern"), str):
-        before, after = ("" if tied else ANY_TEXT for tied in (regex.startswith("^"), regex.endswith("$")))
-        limits.append(f"({before} {pattern(regex.removeprefix('^').removesuffix('$'))} {after})")
+        # A schema's pattern may match anywhere, and a terminal matches the whole.
+        tied = regex.endswith("$") and not regex.endswith(r"\$")
+        inner = regex[: -1 if tied else None].removeprefix("^").replace("$|^", "|")
+        before, after = ("" if each else ANY_TEXT for each in (regex.startswith("^"), tied))
+        limits.append(f"({before} {pattern(inner)} {after})")
     end = quote(f"\n{END_VALUE}\n")
     return lark.terminal(f"({' & '.join(limits)}) {end}")
 

@@ -1,8 +1,9 @@
 """The grammar of a whole answer, checked before anything runs."""
 
+import functools
 import hashlib
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 from radixserve.errors import RequestError
@@ -46,25 +47,27 @@ class GrammarBuilder:
             return None
 
         def answer(lark: Lark) -> str:
+            if not (required or field):
+                return layout.rule(lark, calls.free_rule(lark, tools, parallel), free=True)
+            # Where an untrained model means to go on in prose, it would be forced into call after call.
+            many = parallel and layout.trained
             if required:
-                return calls.calls_rule(lark, tools, parallel)
-            if not field:
-                return calls.free_rule(lark, tools, parallel)
-            return calls.constrained_rule(lark, _constraint(lark, params), tools, parallel)
+                return layout.rule(lark, calls.calls_rule(lark, tools, many), free=False)
+            return layout.rule(lark, calls.constrained_rule(lark, _constraint(lark, params), tools, many), free=False)
 
         try:
-            return self._checked(field or "tools", lambda lark: layout.rule(lark, answer(lark)))
-        except RequestError as error:
-            for tool in tools:
-                self._check_tool(tool, f"tools.{chat.tools.index(tool)}.parameters")
-            raise error
+            grammar = self._checked(field or "tools", answer)
+        except RequestError:
+            self._check_tools(chat, tools)  # to name the one at fault
+            raise
+        # The grammar of bare text leaves out the keywords that it cannot enforce, and so does not refuse them.
+        self._check_tools(chat, [tool for tool in tools if tool.strict])
+        return grammar
 
-    def _check_tool(self, tool: Tool, place: str) -> None:
-        def alone(lark: Lark) -> str:
-            arguments = Arguments(tool)
-            return lark.json(arguments.standalone(arguments.root, BOUNDED))
-
-        self._checked(place, alone)
+    def _check_tools(self, chat: Chat, tools: Sequence[Tool]) -> None:
+        places = {tool.name: i for i, tool in enumerate(chat.tools)}
+        for tool in tools:
+            self._checked(f"tools.{places[tool.name]}.parameters", functools.partial(_alone, tool=tool))
 
     def _checked(self, place: str, start: Callable[[Lark], str]) -> str:
         from llguidance import LLMatcher
@@ -83,6 +86,11 @@ class GrammarBuilder:
             self._valid.clear()
         self._valid.add(digest)
         return grammar
+
+
+def _alone(lark: Lark, tool: Tool) -> str:
+    arguments = Arguments(tool)
+    return lark.json(arguments.standalone(arguments.root, BOUNDED))
 
 
 def _constraint(lark: Lark, params: SamplingParams) -> str:

@@ -3,7 +3,9 @@
 import functools
 import re
 
-MAX_RULES = 1000  # llguidance's converter is quadratic in them.
+# llguidance recurses through both, and a few thousand levels overflow its stack, which ends the process.
+MAX_RULES = 1000
+MAX_BRACKETS = 2000
 
 _LEXEME = re.compile(r'"(?:\\.|[^"\\])*"?|\[(?:\\.|[^\]\\])*\]?|#.*')
 _ESCAPE = re.compile(r"\\(?:x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|.)")
@@ -13,14 +15,22 @@ _ROOT = re.compile(r"^[ \t]*root(?=[ \t]*::=)", re.MULTILINE)
 @functools.lru_cache(maxsize=64)
 def to_lark(grammar: str) -> str:
     """Raises ValueError."""
+    if max(grammar.count("::="), len(re.findall(r"^[^:|\n]*:", grammar, re.MULTILINE))) > MAX_RULES:
+        raise ValueError(f"it has over {MAX_RULES:,} rules")
+    if grammar.count("(") + grammar.count("[") > MAX_BRACKETS:
+        raise ValueError(f"it has over {MAX_BRACKETS:,} opening brackets")
+    if _ROOT.search(grammar):
+        return _from_gbnf(grammar)
+    if not re.search(r"^[ \t]*start[ \t]*:", grammar, re.MULTILINE):
+        raise ValueError("it needs a rule named root (GBNF) or start (Lark)")
+    if "%json" in grammar or "%lark" in grammar:  # What is in them would escape our limits.
+        raise ValueError("it cannot hold %json or %lark. Give a schema as json_schema")
+    return grammar
+
+
+def _from_gbnf(grammar: str) -> str:
     from llguidance.gbnf_to_lark import gbnf_to_lark
 
-    if not _ROOT.search(grammar):
-        if not re.search(r"^[ \t]*start[ \t]*:", grammar, re.MULTILINE):
-            raise ValueError("it needs a rule named root (GBNF) or start (Lark)")
-        return grammar
-    if grammar.count("::=") > MAX_RULES:
-        raise ValueError(f"it has over {MAX_RULES:,} rules")
     lines = [line for line in _LEXEME.sub(_plain, grammar).split("\n") if line.strip()]
     joined = re.sub(r"\n[ \t]*\|", " |", "\n".join(line.rstrip() for line in lines))
     try:

@@ -8,6 +8,9 @@ from urllib.parse import unquote
 
 MAX_SCHEMA_CHARACTERS = 2**18
 MAX_DEPTH = 48
+MAX_KEYS = 1000  # in an object, since llguidance is quadratic in them
+# llguidance recurses through references, and some 1,500 levels overflow its stack, which ends the process.
+MAX_REFERENCE_DEPTH = 600
 MAX_ALTERNATIVES = 256
 
 # Whitespace in JSON. As chat templates write it, so that the next turn repeats the generated tokens:
@@ -32,13 +35,22 @@ class Schema:
         text = given if isinstance(given, str) else json.dumps(given, default=_mapping)
         if len(text) > MAX_SCHEMA_CHARACTERS:
             raise ValueError(f"it has {len(text):,} characters, over {MAX_SCHEMA_CHARACTERS:,}")
-        self.root, self._strict = json.loads(text), strict
+        self.root, self._strict = json.loads(text, object_hook=_narrow), strict
         if not isinstance(self.root, dict):
             raise ValueError("it must be a JSON object")
-        nodes = list(_walk(self.root))
+        nodes = sorted(_walk(self.root), key=lambda found: found[1])
+        # A chain of references passes each target once, so none is longer than this.
+        deepest = {str(node["$ref"]): depth + 1 for node, depth in nodes if "$ref" in node}
+        if sum(deepest.values()) > MAX_REFERENCE_DEPTH:
+            raise ValueError(f"the depths of its distinct $refs add up to over {MAX_REFERENCE_DEPTH}")
+        schemas = {id(node) for node, _ in nodes}
+        for ref in (node["$ref"] for node, _ in nodes if "$ref" in node):
+            # What lies anywhere else has not been through these checks.
+            if str(ref).partition("/")[0] != "#" or id(_follow(ref, self.root)) not in schemas:
+                raise ValueError(f"a $ref must point to a schema within this one, not to {ref!r:.80}")
         # Where schemas intersect, each must admit the other's properties.
-        close = not any(map(_intersects, nodes))
-        for node in nodes:
+        close = not any(_intersects(node) for node, _ in nodes)
+        for node, _ in nodes:
             self._adapt(node, close)
 
     def standalone(self, part: Mapping[str, Any], spacing: Mapping[str, Any]) -> dict[str, Any]:
@@ -54,9 +66,7 @@ class Schema:
         for keyword in _DROPPED:
             node.pop(keyword, None)
         if "$ref" in node:
-            if not isinstance(ref := node["$ref"], str) or ref.partition("/")[0] != "#":
-                raise ValueError(f"a $ref must point into the schema itself, with #/, not to {ref!r:.80}")
-            node["$ref"] = _ROOT + ref[1:]
+            node["$ref"] = _ROOT + node["$ref"][1:]
         if node.get("format") not in _FORMATS:
             node.pop("format", None)
         if _LOOKAROUND.search(str(node.get("pattern"))) and ("format" in node or not self._strict):
@@ -113,12 +123,12 @@ def _follow(ref: str, root: Any) -> Any:
     return root
 
 
-def _walk(node: Any, depth: int = 0) -> Iterator[dict[str, Any]]:
+def _walk(node: Any, depth: int = 0) -> Iterator[tuple[dict[str, Any], int]]:
     if depth > MAX_DEPTH:
         raise ValueError(f"it is nested over {MAX_DEPTH} levels deep")
     if not isinstance(node, dict):
         return
-    yield node
+    yield node, depth
     for keyword, value in node.items():
         if keyword in _NAMED and isinstance(value, dict):
             value = list(value.values())
@@ -131,6 +141,13 @@ def _intersects(node: dict[str, Any]) -> bool:
     parts = node.get("allOf")
     shaping = sum(keyword in node for keyword in _COMBINING) + ("properties" in node or "required" in node)
     return shaping > 1 or (isinstance(parts, list) and len(parts) > 1)
+
+
+def _narrow(node: dict[str, Any]) -> dict[str, Any]:
+    required = node.get("required")
+    if max(len(node), len(required) if isinstance(required, list) else 0) > MAX_KEYS:
+        raise ValueError(f"it has an object of over {MAX_KEYS:,} properties")
+    return node
 
 
 def _mapping(value: Any) -> dict[Any, Any]:

@@ -29,6 +29,7 @@ PROPERTIES = {
     "q": {"type": "string"},
     "k": {"type": "array", "items": {"type": "integer"}},
     "zip": {"type": "string"},
+    "size": {"type": "integer", "enum": [1, 2], "default": 1},
     "exact": {"type": "boolean"},
     "limit": {"anyOf": [{"type": "integer"}, {"type": "null"}]},
 }
