@@ -53,14 +53,16 @@ class GrammarBuilder:
             many = parallel and layout.trained
             if required:
                 return layout.rule(lark, calls.calls_rule(lark, tools, many), free=False)
-            return layout.rule(lark, calls.constrained_rule(lark, _constraint(lark, params), tools, many), free=False)
+            return layout.rule(
+                lark, calls.constrained_rule(lark, _constraint(lark, params), tools, many), free=False
+            )
 
         try:
             grammar = self._checked(field or "tools", answer)
         except RequestError:
             self._check_tools(chat, tools)  # to name the one at fault
             raise
-        # The grammar of bare text leaves out the keywords that it cannot enforce, and so does not refuse them.
+        # The rule for a bare XML value skips the keywords that it cannot enforce, and refuses none.
         self._check_tools(chat, [tool for tool in tools if tool.strict])
         return grammar
 

@@ -63,7 +63,9 @@ def writing(text):
 
 
 def prompt_of(server, messages, **fields):
-    return chat(server, messages, max_tokens=0, extra_body={"echo": True}, **fields).choices[0].message.content
+    return (
+        chat(server, messages, max_tokens=0, extra_body={"echo": True}, **fields).choices[0].message.content
+    )
 
 
 def test_parts_and_the_developer_role_reach_the_prompt(server):
@@ -76,8 +78,12 @@ def test_parts_and_the_developer_role_reach_the_prompt(server):
 @pytest.mark.parametrize("content", [{"content": None}, {}])
 def test_an_earlier_call_is_rendered_with_no_stray_none(server, content):
     call = {"id": "1", "type": "function", "function": {"name": "find", "arguments": '{"q":1}'}}
-    prompt = prompt_of(server, [*MORNING, {"role": "assistant", "tool_calls": [call], **content}], tools=[FIND])
-    assert '[assistant]<tool_call>\n{"name": "find", "arguments": {"q": 1}}' in prompt and "None" not in prompt
+    prompt = prompt_of(
+        server, [*MORNING, {"role": "assistant", "tool_calls": [call], **content}], tools=[FIND]
+    )
+    assert (
+        '[assistant]<tool_call>\n{"name": "find", "arguments": {"q": 1}}' in prompt and "None" not in prompt
+    )
 
 
 def test_two_calls_stream_as_they_come_whole(server):
@@ -142,7 +148,9 @@ def test_a_bad_schema_gets_a_400_before_any_event(server):
 
 
 def test_completions_and_the_offline_llm_are_constrained(server, thinker):
-    answer = server.client.completions.create(model="any", prompt="Hi", extra_body={"regex": "ow+l{2}"}, temperature=0, logit_bias={ord("l"): 100})
+    answer = server.client.completions.create(
+        model="any", prompt="Hi", extra_body={"regex": "ow+l{2}"}, temperature=0, logit_bias={ord("l"): 100}
+    )
     assert (answer.choices[0].text, answer.choices[0].finish_reason) == ("owll", "stop")
     llm, params = LLM(thinker), SamplingParams(json_schema=Animal.model_json_schema(), temperature=0)
     Animal.model_validate_json(llm.generate("Hi", params)[0].text)

@@ -79,7 +79,9 @@ def test_whatever_a_required_call_becomes_it_fits_its_schema(case):
     for seed in range(6):
         events = wander(case[0], seed, tools=tools, tool_choice="required", allowed_tools=["owl"], **DIRECT)
         assert events[0] == ("call", "owl") and {event.kind for event in events[1:]} == {"arguments"}
-        Owl.model_validate_json("".join(event.text for event in events[1:]).replace(":60", ":59"))  # leap seconds
+        Owl.model_validate_json(
+            "".join(event.text for event in events[1:]).replace(":60", ":59")
+        )  # leap seconds
 
 
 def test_names_and_schemas_stay_text(case):
@@ -152,7 +154,11 @@ def test_parallel_calls_can_be_ruled_out(front):
 )
 def test_reasoning_is_free_and_what_follows_is_not(front, name, before, marked):
     model = front(name, marked)
-    for params, good in [({"json_schema": LEGS}, '{"legs":2}'), ({"regex": r"\d"}, "2"), ({"ebnf": 'root ::= "2"'}, "2")]:
+    for params, good in [
+        ({"json_schema": LEGS}, '{"legs":2}'),
+        ({"regex": r"\d"}, "2"),
+        ({"ebnf": 'root ::= "2"'}, "2"),
+    ]:
         assert model.allows(before + good, params)
         assert not model.allows(before + "Two", params) and not model.allows(before, params)
         assert model.answer(before + good, params).events[-1] == ("text", good)
@@ -172,7 +178,7 @@ def test_reasoning_is_free_and_what_follows_is_not(front, name, before, marked):
         ({"ebnf": 'root ::= word "ing" # why\n  | "\\u00e9"\nword ::= [a-z#]+'}, "sing#ing", "ing"),
         ({"ebnf": 'root ::= "a"\n  | "\\u00e9" | "<think>"'}, "é", "b"),
         ({"ebnf": 'root ::= "(" root* ")"'}, "(()())", "(()"),
-        ({"ebnf": "start: N (\"+\" N)*\nN: /[0-9]+/"}, "1+22", "1+"),
+        ({"ebnf": 'start: N ("+" N)*\nN: /[0-9]+/'}, "1+22", "1+"),
     ],
 )
 def test_schemas_regexes_and_grammars(front, params, good, bad):
@@ -189,7 +195,11 @@ ZOD = {
     "properties": {
         "mail": {"type": "string", "format": "email", "pattern": r"^(?!\.)[a-z.]+@[a-z.]+$"},
         "id": {"type": "string", "format": "cuid", "default": "c"},
-        "tags": {"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": {"type": "number"}},
+        "tags": {
+            "type": "object",
+            "propertyNames": {"type": "string"},
+            "additionalProperties": {"type": "number"},
+        },
         "also": {"$ref": "#/properties/mail"},
     },
     "required": ["mail"],

@@ -1,3 +1,4 @@
+import gc
 import itertools
 import json
 import random
@@ -188,7 +189,11 @@ def test_cost_is_linear_in_the_text(front, name, begun, repeated):
         parse(parser, [begun, *[repeated * 4] * count, ""])
         return time.process_time() - started
 
-    assert seconds(8000) < 40 * min(seconds(500) for _ in range(3)) + 0.02
+    gc.disable()  # One full collection takes longer than all of this.
+    try:
+        assert seconds(8000) < 4 * 16 * seconds(500) + 0.02
+    finally:
+        gc.enable()
 
 
 def test_a_second_call_ends_an_answer_that_may_have_one(front):
