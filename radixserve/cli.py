@@ -4,6 +4,7 @@ import argparse
 import sys
 from dataclasses import fields
 
+from radixserve import chat
 from radixserve.engine.options import value_type
 from radixserve.errors import LoadError
 from radixserve.scheduler.process import configure_logging
@@ -15,7 +16,7 @@ from radixserve.server.options import ServerOptions
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "radixserve",
-        usage="radixserve serve MODEL [options]",
+        usage="radixserve serve MODEL [options]\n       radixserve chat [--help]",
         description="Serve a model over OpenAI's HTTP API.",
         allow_abbrev=False,
     )
@@ -40,6 +41,8 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main() -> None:
     parser, words = build_parser(), sys.argv[1:]
+    if words[:1] == ["chat"]:
+        return chat.main(words[1:])
     serving = words[:1] == ["serve"]
     arguments = vars(parser.parse_args(words[serving:]))
     models = arguments.pop("model"), arguments.pop("model_path")

@@ -66,7 +66,7 @@ def serve(model: str, options: ServerOptions, scheduler_module: str = "radixserv
             finally:
                 ready = link.wait_until_ready()  # What is wrong with the model is told first.
             intake = Intake(tokenizer, ready, MAX_REQUEST_TOKENS)
-            app = create_app(Service(link, intake, options, model, sampling_defaults(folder)))
+            app = create_app(Service(link, intake, ready, options, model, sampling_defaults(folder)))
             config = uvicorn.Config(
                 app,
                 lifespan="off",

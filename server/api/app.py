@@ -5,7 +5,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from radixserve.errors import RequestError
-from radixserve.server.api import anthropic, openai, responses
+from radixserve.server.api import anthropic, openai, responses, sglang, tokens
 from radixserve.server.api.service import Service
 from radixserve.server.api.transport import error_json, json_response, status_and_message
 from radixserve.server.link import SchedulerGone
@@ -20,7 +20,7 @@ def create_app(service: Service) -> FastAPI:
     app = FastAPI(openapi_url=None)
     for kind in (RequestError, HTTPException, SchedulerGone, ClientDisconnect):
         app.add_exception_handler(kind, _refuse)
-    for protocol in (openai, responses, anthropic):
+    for protocol in (openai, responses, anthropic, sglang, tokens):
         protocol.add_routes(app, service)
 
     @app.get("/health")

@@ -67,8 +67,8 @@ class SamplingFields(Fields):
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
     logit_bias: dict[int, float] | None = None
-    stop: str | list[str] = []
-    stop_token_ids: list[int] = []
+    stop: str | Many[str] = []
+    stop_token_ids: Many[int] = []
     ignore_eos: bool = False
     no_stop_trim: bool = False
     skip_special_tokens: bool = True

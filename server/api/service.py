@@ -6,6 +6,7 @@ from typing import Any
 
 from fastapi import Response
 
+from radixserve.scheduler.messages import Ready
 from radixserve.server.api.transport import AnswerResponse, Writer
 from radixserve.server.link import SchedulerLink
 from radixserve.server.options import ServerOptions
@@ -20,6 +21,7 @@ class Service:
 
     link: SchedulerLink
     intake: Intake
+    ready: Ready
     options: ServerOptions
     model_path: str
     sampling_defaults: dict[str, Any]  # the model's own

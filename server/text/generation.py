@@ -38,7 +38,7 @@ class Generation:
         self._utf8 = Utf8Decoder("replace")
         self._stops = StopScanner(params.stops, params.no_stop_trim)
         self._params, self._parser = params, parser
-        self._offset = len(echo or "")
+        self._offset, self._prompt_unscored = len(echo or ""), request.score_prompt
 
     def advance(self, output: Output) -> Completion:
         """The answer's new part. If that finishes it and `output` did not, the request must be aborted."""
@@ -53,8 +53,9 @@ class Generation:
             part.text, self._echo = self._echo, None
             if parser:
                 part.events.append(Event("text", part.text))
-            if request.score_prompt:
-                part.logprobs = list(self._prompt_logprobs(part.text, output.prompt_scores))
+        if self._prompt_unscored:
+            self._prompt_unscored = False
+            part.logprobs = list(self._prompt_logprobs(part.text, output.prompt_scores))
 
         stopped = False
         for i, token in enumerate(output.tokens):
@@ -104,7 +105,10 @@ class Generation:
 
     def _prompt_logprobs(self, text: str, scores: Sequence[TokenScore]) -> Iterator[TokenLogprob]:
         utf8, offset = Utf8Decoder("replace"), 0
-        for token, score in zip(self.request.prompt, [None, *scores], strict=True):
+        # An abort may have cut the scores short.
+        for token, score in zip(
+            self.request.prompt[self.request.score_from :], [None, *scores], strict=False
+        ):
             yield self._logprob(token, score, offset)
             piece = utf8.decode(self._tokenizer.token_bytes(token))
             # A special token that the tokenizer added is not in the text.

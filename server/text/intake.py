@@ -4,7 +4,7 @@ import itertools
 import math
 import secrets
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from radixserve.errors import RequestError
 from radixserve.scheduler.messages import Generate, Ready
@@ -12,7 +12,7 @@ from radixserve.server.text.boundaries import boundaries
 from radixserve.server.text.chat import Chat
 from radixserve.server.text.generation import Generation
 from radixserve.server.text.grammar.answer import GrammarBuilder
-from radixserve.server.text.params import SamplingParams
+from radixserve.server.text.params import MAX_CHOICES, SamplingParams
 from radixserve.server.text.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int]
@@ -21,6 +21,13 @@ Prompt = str | Sequence[int]
 MIN_TEMPERATURE = 1e-5
 # Tokenizing takes a hundred times a text's size, so a longer text is first measured in slices.
 SLICE_CHARACTERS = 2**18
+MAX_CHARACTERS = 2**23  # to tokenize where the context is no limit
+
+
+class Job(NamedTuple):
+    prompt: Any
+    params: SamplingParams
+    score_from: int | None = None  # the first token to list log-probabilities for, with no echo
 
 
 def _listed(value: Any) -> Any:
@@ -58,13 +65,26 @@ class Intake:
                 "prompt must be text, token ids, or a list of either, and not empty.", "prompt"
             )
         many = isinstance(given, list) and isinstance(_listed(given[0]), str | list)
-        self._check_params(params)
-        grammar, generations, total = self._grammars.completion(params), list[Generation](), 0
-        for each in given if many else [given]:
-            ids = self._token_ids(_listed(each), "prompt")
-            echo = self._text(each, ids) if params.echo else None
-            for request in self._requests(ids, params, stream, "prompt", total := total + len(ids)):
+        return self.each_completion([Job(each, params) for each in (given if many else [given])], stream)
+
+    def each_completion(self, jobs: Sequence[Job], stream: bool) -> list[Generation]:
+        generations, total, checked, grammar = list[Generation](), 0, None, None
+        for prompt, params, score_from in jobs:
+            if not generations or params != checked:
+                self._check_params(params)
+                checked, grammar = params, self._grammars.completion(params)
+            ids = self._token_ids(_listed(prompt), "prompt")
+            if (score_from or 0) > len(ids):
+                raise RequestError(
+                    f"logprob_start_len is past the prompt's {len(ids):,} tokens.", "logprob_start_len"
+                )
+            echo = self._text(prompt, ids) if params.echo else None
+            for request in self._requests(
+                ids, params, stream, "prompt", total := total + len(ids) * params.n
+            ):
                 request.grammar = grammar
+                if score_from is not None:
+                    request.score_prompt, request.score_from = True, score_from
                 generations.append(
                     Generation(request, len(generations), params, self.tokenizer, echo=echo, chat=False)
                 )
@@ -80,7 +100,7 @@ class Intake:
             text = template.render(chat)
             ids = self._token_ids(text, "messages")
             layout = template.layout(chat, text)
-            requests = self._requests(ids, params, stream, "messages", total := total + len(ids))
+            requests = self._requests(ids, params, stream, "messages", total := total + len(ids) * params.n)
             grammar = self._grammars.chat(chat, layout, params)
             if self._wants_boundaries:
                 # A prompt's first choice computes it for the others.
@@ -100,7 +120,14 @@ class Intake:
 
     def chat_tokens(self, chat: Chat) -> list[int]:
         """The prompt that `chats` would send, even if it is too long for the context."""
-        return self.tokenizer.encode(self.tokenizer.template.render(chat), add_special_tokens=False)
+        return self.tokens([self.tokenizer.template.render(chat)], "messages", add_special_tokens=False)[0]
+
+    def tokens(self, texts: Sequence[str], field: str, *, add_special_tokens: bool) -> list[list[int]]:
+        if sum(map(len, texts)) > MAX_CHARACTERS or len(texts) > MAX_CHOICES:
+            raise RequestError(
+                f"{field} has over {MAX_CHARACTERS:,} characters or {MAX_CHOICES:,} texts. Split it.", field
+            )
+        return [self.tokenizer.encode(text, add_special_tokens=add_special_tokens) for text in texts]
 
     def _check_params(self, params: SamplingParams) -> None:
         if not isinstance(params, SamplingParams):
@@ -111,8 +138,8 @@ class Intake:
     def _requests(
         self, ids: list[int], params: SamplingParams, stream: bool, field: str, total: int
     ) -> list[Generate]:
-        """One for each choice. `total` counts the tokens of the prompts so far, with this one."""
-        if total * params.n > self._max_request_tokens:
+        """One for each choice. `total` counts the tokens of all choices so far, with these."""
+        if total > self._max_request_tokens:
             raise RequestError(
                 f"The prompts, times n, have over {self._max_request_tokens:,} tokens. Send fewer.", field
             )

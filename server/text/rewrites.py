@@ -28,6 +28,10 @@ def one_system_message(messages: list[Message]) -> list[Message]:
     return [_joined(first, first[0]["role"], "\n\n"), *rest] if first else rest
 
 
+def one_user_message_a_turn(messages: list[Message]) -> list[Message]:
+    return _as_user(messages, ("user",), "\n\n")
+
+
 def tools_in_system_prompt(messages: list[Message], tools: Sequence[Any], calls: CallFormat) -> list[Message]:
     prompt = TOOLS_PROMPT.format(
         tools="\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools),

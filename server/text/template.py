@@ -42,7 +42,6 @@ class Template:
         self, source: str, apply: Callable[..., Any], reserved: set[str], calls: str, reasoning: str
     ) -> None:
         self._source, self._apply, self._reserved = source, apply, reserved
-        self._probe([_USER])
         tools = [_describe(Tool(name="probe_tool", description="probe_description"))]
         listing, one, two = (self._probe(_called(count), tools) for count in range(3))
         shown = (name for name, each in FORMATS.items() if re.search(each.signature, one + source))
@@ -59,6 +58,7 @@ class Template:
         self._shows_many_calls = "probe_key1" in two
         later = [_USER, {"role": "assistant", "content": "Hi"}, {"role": "system", "content": "probe"}, _USER]
         self._shows_later_system = "probe" in self._probe(later)
+        self._wants_turns = bool(self._probe([_USER])) and not self._probe([_USER, _USER])
 
     def render(self, chat: Chat) -> str:
         if not self._source:
@@ -91,6 +91,8 @@ class Template:
             )
         if not self._shows_later_system:
             messages = rewrites.one_system_message(messages)
+        if self._wants_turns:
+            messages = rewrites.one_user_message_a_turn(messages)
         if chat.tools and not self._lists_tools:
             tools = [_describe(tool)["function"] for tool in chat.tools]
             messages = rewrites.tools_in_system_prompt(messages, tools, self.calls)

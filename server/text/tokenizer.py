@@ -68,6 +68,10 @@ class Tokenizer:
         ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return ids
 
+    def decode(self, ids: list[int], *, skip_special_tokens: bool) -> str:
+        text: str = self._backend.decode(ids, skip_special_tokens=skip_special_tokens)
+        return text
+
     def _token_bytes(self, token_id: int) -> bytes:
         """A token may be part of a character. Ids that only pad the model's vocabulary are empty."""
         piece: str = self._backend.id_to_token(token_id) or ""

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field, StrictBool
 
 from radixserve.errors import RequestError
-from radixserve.server.api.bodies import Fields, SamplingFields
+from radixserve.server.api.bodies import Fields, Many, SamplingFields
 from radixserve.server.text.chat import Chat, Tool
 from radixserve.server.text.params import MAX_CHOICES, MAX_LOGPROBS
 
@@ -105,7 +105,7 @@ class FunctionTool(Fields):
 
 class AllowedTools(Fields):
     mode: Literal["auto", "required"]
-    tools: list[FunctionTool]
+    tools: Many[FunctionTool]
 
 
 class ToolChoice(Fields):
@@ -118,7 +118,7 @@ class ChatBody(Body):
     messages: Any
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
-    tools: list[FunctionTool] = []
+    tools: Many[FunctionTool] = []
     tool_choice: Literal["auto", "none", "required"] | ToolChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None

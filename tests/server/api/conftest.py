@@ -14,3 +14,10 @@ def agent(agent_model):
     with serving("serve", agent_model, "--served-model-name", "agent", "--context-length", 4096) as running:
         yield running
         assert "Traceback" not in running.log.read_text()
+
+
+@pytest.fixture(scope="session")
+def server(scripted):
+    with serving("serve", scripted, "--served-model-name", "parrot", "--max-running-requests", 4) as running:
+        yield running
+        assert "Traceback" not in running.log.read_text()

@@ -1,6 +1,7 @@
 """The real openai client against a real server, whose model follows a script."""
 
 import json
+import shutil
 import socket
 
 import openai
@@ -9,13 +10,6 @@ import pytest
 from tests.servers import serving, wait_for
 
 ENDLESS = {"prompt": "z", "max_tokens": 100_000, "temperature": 0}
-
-
-@pytest.fixture(scope="module")
-def server(scripted):
-    with serving("serve", scripted, "--served-model-name", "parrot", "--max-running-requests", 4) as running:
-        yield running
-        assert "Traceback" not in running.log.read_text()
 
 
 def complete(server, prompt, **fields):
@@ -134,6 +128,57 @@ def test_a_seed_fixes_the_draws_and_tiny_values_are_greedy(server):
         assert text(**fields) == "ok END!x"
 
 
+def test_biases_penalties_and_stop_tokens_shape_the_answer(server):
+    def text(prompt, **fields):
+        return complete(server, prompt, max_tokens=12, extra_body=fields).choices[0].text
+
+    assert text("1", logit_bias={"107": -100, "48": 1}) == "o" + "0" * 11
+    assert text("1", stop_token_ids=[69]) == "ok "
+    assert text("1", stop="END", include_stop_str_in_output=True) == "ok END"
+    assert text("1", min_tokens=10, logit_bias={"48": 1}) == "ok END!x0000"
+    # The script's logit is 16.2, and the bias brings another token within reach of each penalty.
+    for penalty, count in (
+        ({"frequency_penalty": 0.5}, 3),
+        ({"presence_penalty": 2}, 1),
+        ({"repetition_penalty": 2}, 0),
+    ):
+        assert text("z", logit_bias={"48": 15}, **penalty).startswith("z" * count + "0")
+
+
+def test_n_answers_compute_their_prompt_once_and_each_has_its_own_finish(server):
+    fields = {
+        "n": 3,
+        "temperature": 1,
+        "seed": 0,
+        "messages": [{"role": "user", "content": "Owls " * 50 + "1"}],
+    }
+    whole = server.client.chat.completions.create(model="any", **fields)
+    with server.client.chat.completions.stream(
+        model="any", stream_options={"include_usage": True}, **fields
+    ) as events:
+        streamed = events.get_final_completion()
+    for reply in (whole, streamed):
+        assert [(c.index, c.message.content, c.finish_reason) for c in reply.choices] == [
+            (i, "ok END!x", "stop") for i in range(3)
+        ]
+        assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (258, 27)
+    _, replies = server.send(
+        "/generate", {"text": "Mice " * 50, "sampling_params": {"n": 3, "max_new_tokens": 1}}
+    )
+    assert [reply["meta_info"]["cached_tokens"] for reply in replies[1:]] == [250, 250]
+
+
+def test_sampling_defaults_come_from_the_generation_config(scripted, tmp_path):
+    shutil.copytree(scripted, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "generation_config.json").write_text('{"temperature": 50, "top_k": 200, "top_p": null}')
+    with serving("serve", tmp_path) as server:
+        default, spelled, own = (
+            complete(server, "1", seed=1, temperature=None, extra_body=fields).choices[0].text
+            for fields in ({}, {"temperature": 50, "top_k": 200}, {"temperature": 1})
+        )
+    assert default == spelled != own == "ok END!x"
+
+
 def test_cache_salt_separates_caches_and_flush_empties_them(server):
     def cached(salt):
         return complete(
@@ -174,6 +219,13 @@ def test_cache_salt_separates_caches_and_flush_empties_them(server):
         ({"prompt": "a" * 10_000_000}, "prompt", "10,000,000 characters"),
         ({"prompt": "owl \ud83e"}, None, "Invalid JSON"),
         ({"logit_bias": {"261": 1}}, "logit_bias", "from 0 to 260"),
+        ({"logit_bias": {"5": 101}}, "logit_bias", "between -100 and 100"),
+        ({"presence_penalty": 3}, "presence_penalty", "between -2 and 2"),
+        ({"repetition_penalty": 0}, "repetition_penalty", "between 0.01 and"),
+        ({"min_tokens": 17}, "min_tokens", "between 0 and 16"),
+        ({"stop_token_ids": [261]}, "stop_token_ids", "not 261"),
+        ({"regex": "a", "ebnf": "b"}, "ebnf", "Only one of"),
+        ({"response_format": {"type": "json_schema"}}, "response_format", "schema is missing"),
         ({"guided_json": {}}, "guided_json", "not supported"),
         ({"prompt": [5] * 8000, "n": 2048}, "prompt", "over 4,194,304 tokens"),
         ({"messages": [{"role": "user", "text": "a"}]}, "messages", "messages.0.content"),

@@ -224,7 +224,7 @@ def test_harmless_fields_are_accepted_and_cache_salt_separates_caches(agent):
         "reasoning": {"summary": "auto"},
         "text": {"verbosity": "low"},
     }
-    replies = [create(agent, "1", extra_body={"cache_salt": salt}, **fields) for salt in "aba"]
+    replies = [create(agent, "1", extra_body={"cache_salt": salt}, **fields) for salt in "pqp"]
     assert [reply.usage.input_tokens_details.cached_tokens > 0 for reply in replies] == [False, False, True]
     assert (replies[0].metadata, replies[0].store) == ({"run": "7"}, False)
 

@@ -1,0 +1,87 @@
+"""`radixserve chat`: a terminal client that shows each turn's speed and cached tokens."""
+
+import argparse
+import json
+import re
+import sys
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Iterator
+from typing import Any
+
+from rich.console import Console
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # A model must not steer the terminal.
+
+
+class Refused(Exception):
+    """The server's own message."""
+
+
+def _chunks(url: str, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    body = body | {"stream": True, "stream_options": {"include_usage": True}}
+    request = urllib.request.Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
+    try:
+        with urllib.request.urlopen(request) as response:
+            for line in response:
+                if line.startswith(b"data: {"):
+                    if "error" in (chunk := json.loads(line[6:])):
+                        raise Refused(chunk["error"]["message"])
+                    yield chunk
+    except urllib.error.HTTPError as error:
+        raise Refused(json.load(error)["error"]["message"]) from None
+
+
+def _turn(console: Console, url: str, body: dict[str, Any]) -> dict[str, str]:
+    """Print an answer as it comes, and return it as a message."""
+    message, times, started = {"role": "assistant", "content": ""}, [], time.perf_counter()
+    for chunk in _chunks(url, body):
+        for choice in chunk["choices"]:
+            times.append(time.perf_counter() - started)
+            for field, style in (("reasoning_content", "dim"), ("content", None)):
+                if text := choice["delta"].get(field):
+                    gap = "\n\n" * (
+                        field == "content" and "reasoning_content" in message and not message[field]
+                    )
+                    message[field] = message.get(field, "") + text
+                    console.out(gap + _CONTROLS.sub("", text), style=style, end="")
+        if usage := chunk.get("usage"):
+            cached, written = usage["prompt_tokens_details"]["cached_tokens"], usage["completion_tokens"]
+            rate = f" at {(written - 1) / (times[-1] - times[0]):.0f} a second" if len(times) > 1 else ""
+            console.out(
+                f"\n[{cached:,} of {usage['prompt_tokens']:,} prompt tokens cached; "
+                f"first token in {times[0]:.2f} s; {written:,} tokens{rate}]\n",
+                style="dim",
+            )
+    return message
+
+
+def main(words: list[str]) -> None:
+    parser = argparse.ArgumentParser(
+        "radixserve chat", description="Chat with a running server. Ctrl-D ends it."
+    )
+    parser.add_argument("--url", default="http://127.0.0.1:30000", help="(default: %(default)s)")
+    parser.add_argument("--system", help="a system prompt")
+    parser.add_argument("--temperature", type=float, help="(default: the model's)")
+    parser.add_argument("--max-tokens", type=int, help="in each answer (default: the rest of the context)")
+    args, console = parser.parse_args(words), Console(highlight=False)
+    url = args.url.rstrip("/").removesuffix("/v1") + "/v1/chat/completions"
+    history = [{"role": "system", "content": args.system}] if args.system else []
+    while True:
+        try:
+            line = input("> ")
+        except (EOFError, KeyboardInterrupt):
+            return console.out()
+        if not line.strip():
+            continue
+        asked = [*history, {"role": "user", "content": line}]
+        body = {"messages": asked, "temperature": args.temperature, "max_tokens": args.max_tokens}
+        try:
+            history = [*asked, _turn(console, url, body)]
+        except KeyboardInterrupt:
+            console.out("\n[stopped, and left out of the history]\n", style="dim")
+        except Refused as error:
+            console.out(_CONTROLS.sub("", f"\n{error}\n"), style="red")
+        except (OSError, ValueError) as error:
+            sys.exit(f"radixserve: No answer from {args.url} ({error}). Start a server, or pass --url.")

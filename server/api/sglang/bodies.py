@@ -1,0 +1,101 @@
+"""The bodies of SGLang's requests."""
+
+from typing import Any, ClassVar, NamedTuple, Self
+
+from pydantic import ModelWrapValidatorHandler, model_validator
+
+from radixserve.errors import RequestError
+from radixserve.server.api.bodies import Fields, Many, SamplingFields
+from radixserve.server.text.params import MAX_CHOICES
+
+
+class Sampling(SamplingFields):
+    UNSUPPORTED: ClassVar = SamplingFields.UNSUPPORTED | {"beam_width": (1,)}
+
+    max_new_tokens: int | None = 128
+    min_new_tokens: int = 0
+    sampling_seed: int | None = None
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _unlimited(cls, data: Any, parse: ModelWrapValidatorHandler[Self]) -> Self:
+        """Here alone a null differs from leaving the field out: it asks for the rest of the context."""
+        sampling = parse(data)
+        if isinstance(data, dict) and data.get("max_new_tokens", 0) is None:
+            sampling.max_new_tokens = None
+        return sampling
+
+
+class Row(NamedTuple):
+    """One prompt of a request."""
+
+    prompt: Any
+    sampling: Sampling
+    rid: str | None
+    return_logprob: bool
+    logprob_start_len: int
+    top_logprobs_num: int
+    cache_salt: str | None
+
+    @property
+    def score_from(self) -> int | None:
+        return self.logprob_start_len if self.return_logprob and self.logprob_start_len >= 0 else None
+
+    def params(self) -> dict[str, Any]:
+        return self.sampling.sampling() | {
+            "max_tokens": self.sampling.max_new_tokens,
+            "min_tokens": self.sampling.min_new_tokens,
+            "seed": self.sampling.sampling_seed,
+            "logprobs": self.top_logprobs_num if self.return_logprob else None,
+            "cache_salt": self.cache_salt,
+        }
+
+
+class GenerateBody(Fields):
+    """With many prompts, most fields take one value for all, or a list with one for each."""
+
+    UNSUPPORTED: ClassVar = {
+        **dict.fromkeys(["image_data", "video_data", "audio_data", "token_ids_logprob"], ([],)),
+        **dict.fromkeys(["input_embeds", "lora_path", "custom_logit_processor", "session_params"], ("",)),
+        **dict.fromkeys(["return_hidden_states", "return_routed_experts", "return_sampling_mask"], (False,)),
+    }
+
+    text: str | Many[str] | None = None
+    input_ids: list[Any] | None = None
+    sampling_params: Sampling | Many[Sampling] = Sampling()
+    rid: str | Many[str] | None = None
+    stream: bool = False
+    return_logprob: bool | Many[bool] = False
+    logprob_start_len: int | Many[int] = -1
+    top_logprobs_num: int | Many[int] = 0
+    return_text_in_logprobs: bool = False
+    cache_salt: str | Many[str] | None = None
+    extra_key: str | Many[str] | None = None
+
+    @property
+    def many(self) -> bool:
+        return isinstance(self.text, list) or bool(self.input_ids and isinstance(self.input_ids[0], list))
+
+    def rows(self) -> list[Row]:
+        if (self.text is None) == (self.input_ids is None):
+            raise RequestError("Give either text or input_ids.", "text")
+        given: Any = self.input_ids if self.text is None else self.text
+        prompts = given if self.many else [given]
+
+        def spread(name: str, value: Any) -> list[Any]:
+            if isinstance(value, list) and len(value) != len(prompts):
+                raise RequestError(f"{name} has {len(value):,} entries, for {len(prompts):,} prompts.", name)
+            return value if isinstance(value, list) else [value] * len(prompts)
+
+        names = ("sampling_params", "rid", "return_logprob", "logprob_start_len", "top_logprobs_num")
+        columns = [spread(name, getattr(self, name)) for name in names]
+        salts = spread("cache_salt", self.cache_salt or self.extra_key)
+        rows = list(map(Row._make, zip(prompts, *columns, salts, strict=True)))
+        if not rows or sum(row.sampling.n for row in rows) > MAX_CHOICES:
+            raise RequestError(f"A request takes from 1 to {MAX_CHOICES:,} prompts times n.", "text")
+        return rows
+
+
+class AbortBody(Fields):
+    rid: str = ""
+    abort_all: bool = False

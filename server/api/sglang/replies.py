@@ -1,0 +1,89 @@
+"""Writes answers in SGLang's shapes."""
+
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+
+from radixserve.server.api.sglang.bodies import AbortBody, GenerateBody, Row
+from radixserve.server.api.transport import Json, Writer, new_id
+from radixserve.server.text.completion import Completion, TokenLogprob
+
+
+@dataclass
+class _Answer:
+    """One answer so far, since each event of a stream repeats all of it."""
+
+    request: int
+    rid: str
+    row: Row
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[object] = field(default_factory=list)
+    top_logprobs: list[object] = field(default_factory=list)
+
+
+class GenerateWriter(Writer):
+    def __init__(self, body: GenerateBody, rows: list[Row], requests: list[int]) -> None:
+        super().__init__(body.stream)
+        self._with_text, self._started = body.return_text_in_logprobs, time.monotonic()
+        self._many = body.many or len(requests) > 1
+        rows = [row for row in rows for _ in range(row.sampling.n)]
+        uses, self._answers = Counter(row.rid for row in rows), []
+        for i, (request, row) in enumerate(zip(requests, rows, strict=True)):
+            rid = new_id("") if row.rid is None else row.rid + f"_{i}" * (uses[row.rid] > 1)
+            self._answers.append(_Answer(request, rid, row))
+
+    def requests_of(self, abort: AbortBody) -> list[int]:
+        return [
+            answer.request
+            for answer in self._answers
+            if abort.abort_all or abort.rid in (answer.rid, answer.row.rid)
+        ]
+
+    def whole(self, answers: list[Completion]) -> Json | list[Json]:
+        replies = list(map(self._reply, answers))
+        return replies if self._many else replies[0]
+
+    def events(self, part: Completion) -> list[Json]:
+        return [self._reply(part) | ({"index": part.index} if self._many else {})]
+
+    def _reply(self, part: Completion) -> Json:
+        answer = self._answers[part.index]
+        answer.text += part.text
+        answer.token_ids = answer.token_ids + part.token_ids  # Events that wait to be sent keep the old list.
+        meta: Json = {
+            "id": answer.rid,
+            "finish_reason": _finish(part, len(answer.token_ids)),
+            "prompt_tokens": part.prompt_tokens,
+            "completion_tokens": len(answer.token_ids),
+            "cached_tokens": part.cached_tokens,
+        }
+        if part.logprobs is not None:
+            meta |= self._logprobs(answer, part.logprobs)
+        if part.finish_reason:
+            meta["e2e_latency"] = time.monotonic() - self._started
+        return {"text": answer.text, "output_ids": answer.token_ids, "meta_info": meta}
+
+    def _logprobs(self, answer: _Answer, entries: list[TokenLogprob]) -> Json:
+        def plain(entry: TokenLogprob) -> object:
+            return entry.logprob, entry.token_id, entry.token if self._with_text else None
+
+        answer.logprobs += map(plain, entries)
+        answer.top_logprobs += (list(map(plain, entry.top)) or None for entry in entries)
+        inputs, meta = len(answer.logprobs) - len(answer.token_ids), Json()
+        tops = [("top", answer.top_logprobs)] if answer.row.top_logprobs_num else []
+        for name, values in [("token", answer.logprobs), *tops]:
+            meta |= {f"input_{name}_logprobs": values[:inputs], f"output_{name}_logprobs": values[inputs:]}
+        return meta
+
+
+def _finish(part: Completion, length: int) -> Json | None:
+    match part.finish_reason:
+        case None:
+            return None
+        case "stop":
+            return {"type": "stop", "matched": part.matched_stop}
+        case "length":
+            return {"type": "length", "length": length}
+        case _:
+            return {"type": "abort", "message": "Aborted"}

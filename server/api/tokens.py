@@ -1,0 +1,60 @@
+"""The routes between text and token ids."""
+
+import asyncio
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+
+from radixserve.errors import RequestError
+from radixserve.server.api.bodies import Fields, Many
+from radixserve.server.api.openai.bodies import ChatBody
+from radixserve.server.api.service import Service
+from radixserve.server.api.transport import json_response
+
+
+class TokenizeBody(ChatBody):
+    prompt: str | Many[str] | None = None
+    messages: Any = None
+    add_special_tokens: bool = True
+
+
+class DetokenizeBody(Fields):
+    tokens: list[Any]
+    skip_special_tokens: bool = True
+
+
+def add_routes(app: FastAPI, service: Service) -> None:
+    intake = service.intake
+
+    def encode(body: TokenizeBody) -> list[list[int]]:
+        if (body.prompt is None) == (body.messages is None):
+            raise RequestError("Give either prompt or messages.", "prompt")
+        if body.prompt is None:
+            return [intake.chat_tokens(body.chat())]
+        texts = [body.prompt] if isinstance(body.prompt, str) else body.prompt
+        return intake.tokens(texts, "prompt", add_special_tokens=body.add_special_tokens)
+
+    def decode(rows: list[Any], skip_special_tokens: bool) -> list[str]:
+        for ids in rows:
+            intake.check_ids(ids, "tokens")
+        return [intake.tokenizer.decode(ids, skip_special_tokens=skip_special_tokens) for ids in rows]
+
+    @app.post("/tokenize")
+    @app.post("/v1/tokenize")
+    async def tokenize(request: Request) -> Response:
+        body = await TokenizeBody.read(request)
+        rows = await asyncio.to_thread(encode, body)
+        many = isinstance(body.prompt, list)
+        tokens, count = (rows, list(map(len, rows))) if many else (rows[0], len(rows[0]))
+        return json_response({"tokens": tokens, "count": count, "max_model_len": intake.context})
+
+    @app.post("/detokenize")
+    @app.post("/v1/detokenize")
+    async def detokenize(request: Request) -> Response:
+        body = await DetokenizeBody.read(request)
+        many = bool(body.tokens) and all(isinstance(each, list) for each in body.tokens)
+        texts = await asyncio.to_thread(
+            decode, body.tokens if many else [body.tokens], body.skip_special_tokens
+        )
+        text = texts if many else texts[0]
+        return json_response({"text": text, "prompt": text})  # SGLang's name for it, and vLLM's
