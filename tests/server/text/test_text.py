@@ -104,6 +104,7 @@ def test_two_user_messages_in_a_row_are_joined_only_where_the_template_insists(t
     chat = Chat(messages=[{"role": "user", "content": text} for text in "ab"])
     assert Tokenizer(tiny()).template.render(chat) == "<s>[user]a[user]b"
     (strict := tmp_path / "strict.jinja").write_text(
-        "{{ raise_exception('Take turns.') if messages[1:] and messages[1].role == 'user' }}{{ messages[0].content }}"
+        "{{ raise_exception('Take turns.') if messages[1:] and messages[1].role == 'user' }}"
+        "{{ messages[0].content }}"
     )
     assert Tokenizer(tiny(), str(strict)).template.render(chat) == "a\n\nb"
