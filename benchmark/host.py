@@ -23,10 +23,10 @@ RUNNING = 256
 TOKENS = 150
 
 
-def step_times(prompts: list[list[int]], lengths: list[int]) -> list[float]:
+def step_times(prompts: list[list[int]], lengths: list[int], kind: str) -> list[float]:
     """Milliseconds for each step with a full batch. Every request streams, and its messages are encoded."""
     options = Options(max_running_requests=min(RUNNING, len(prompts)))
-    scheduler, _ = stand_in.start("", Path(), options)
+    scheduler, _ = stand_in.start("", Path(), options, kind)
     for i, (prompt, length) in enumerate(zip(prompts, lengths, strict=True)):
         scheduler.handle(Generate(i, prompt, length, stop_ids=[0], temperature=1, seed=i))
     times = []
@@ -86,10 +86,11 @@ def main() -> None:
     ids = [tokenizer.encode(prompt, add_special_tokens=True) for prompt in prompts]
     real = [len(tokenizer.encode(problem.answer, add_special_tokens=False)) for problem in asked]
     gc.freeze()  # as the scheduler process does
-    for name, lengths in ((f"{TOKENS} tokens each", [TOKENS] * len(ids)), ("true answers' lengths", real)):
-        runs = [step_times(ids, lengths) for _ in range(args.repeat)]
+    loads = [(kind, f"{TOKENS} tokens each", [TOKENS] * len(ids)) for kind in stand_in.KINDS]
+    for kind, name, lengths in [*loads, ("full", "true answers' lengths", real)]:
+        runs = [step_times(ids, lengths, kind) for _ in range(args.repeat)]
         mean, median = (statistics.median(map(f, runs)) for f in (statistics.mean, statistics.median))
-        print(f"Scheduler, {name}: {mean:.2f} ms a step on average, median {median:.2f} ms")
+        print(f"Scheduler, {kind} cache, {name}: {mean:.2f} ms a step on average, median {median:.2f} ms")
 
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))

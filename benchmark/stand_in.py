@@ -5,14 +5,16 @@ Run as a module, it is a scheduler process with that engine.
 
 from pathlib import Path
 
-from radixserve.cache import RadixCache
 from radixserve.engine.step import Step, StepResult
 from radixserve.scheduler import process
 from radixserve.scheduler.messages import Ready
 from radixserve.scheduler.options import Options
 from radixserve.scheduler.scheduler import Scheduler
+from radixserve.scheduler.startup import make_cache
 
 SLOTS = 100_000  # a third of what the load writes, so that the cache must evict
+KINDS: dict[str, dict[str, int]] = {"full": {}, "window": {"window": SLOTS}, "recurrent": {"recurrent": 512}}
+WINDOW = 128
 CONTEXT = 8192
 VOCAB = 2**18
 WORDS = range(1000, 9000)  # ordinary tokens in most vocabularies
@@ -36,10 +38,10 @@ class StandIn:
         return pending
 
 
-def start(model: str, folder: Path, options: Options) -> tuple[Scheduler, Ready]:
-    return Scheduler(StandIn(), RadixCache(SLOTS), ["full"], options), Ready(
-        VOCAB, CONTEXT, CONTEXT, SLOTS, [0]
-    )
+def start(model: str, folder: Path, options: Options, kind: str = "full") -> tuple[Scheduler, Ready]:
+    sizes = {"full": SLOTS} | KINDS[kind]
+    cache = make_cache(sizes, WINDOW * (kind == "window"), chunked=False, reuse=True)
+    return Scheduler(StandIn(), cache, list(sizes), options), Ready(VOCAB, CONTEXT, CONTEXT, SLOTS, [0])
 
 
 if __name__ == "__main__":

@@ -37,8 +37,8 @@ class MatchPrefixParams:
     """With `req`, the match is locked and becomes the start of a new `req.lease`.
 
     With `cow_mamba`, a matched recurrent state is copied into a state of `req`'s own, and the cached
-    one stays as it is. Without it, or with no state to spare, `allocate` does that. Caches that hold no
-    states ignore it.
+    one stays as it is. Without it, or with no state to spare, `allocate` does that, and fails if the
+    state has been evicted since: release and match again. Caches that hold no states ignore it.
     """
 
     key: RadixKey
@@ -142,7 +142,7 @@ class BasePrefixCache(ABC):
         lease, needs = self._lease_of(req), dict.fromkeys(self._token_pools, tokens)
         if self._window:
             needs[WINDOW_POOL] = min(tokens, at_once + self._window - (lease.length - lease._oldest))
-        return self._finds_state(lease) and all(self._room(pool) >= need for pool, need in needs.items())
+        return self._finds_state(lease) and all(self._room_for_requests(pool) >= n for pool, n in needs.items())
 
     def allocate(self, req: CacheRequest, length: int) -> bool:
         """Grow the lease to `length` tokens, evicting as needed. False, with no change, if it cannot."""
@@ -218,6 +218,9 @@ class BasePrefixCache(ABC):
     def _room(self, pool: str) -> int:
         return self._pools[pool].available + self._evictable_in(pool)
 
+    def _room_for_requests(self, pool: str) -> int:
+        return self._room(pool)
+
     def _describe(self, pool: str) -> str:
         available, capacity = self._pools[pool].available, self._pools[pool].capacity
         return (
@@ -226,7 +229,7 @@ class BasePrefixCache(ABC):
 
     def _make_room(self, count: int) -> bool:
         """Have `count` slots available for tokens. False, with no change, if there cannot be."""
-        if count > min(map(self._room, self._token_pools)):
+        if count > min(map(self._room_for_requests, self._token_pools)):
             return False
         for name, pool in self._token_pools.items():
             if count > pool.available:

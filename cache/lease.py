@@ -28,6 +28,7 @@ class Lease:
         self._oldest = 0  # the first position with a slot in the window pool
         self._marks: dict[int, int] = {}  # resume points yet to be published, and the state saved at each
         self._last_mark = 0
+        self._started = False
 
     @property
     def ready(self) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 import numpy as np
 
 from radixserve.cache.base import CacheRequest, MatchPrefixParams, MatchResult, RadixKey
-from radixserve.cache.hybrid import HybridCache
+from radixserve.cache.hybrid import HOT_SHARE, HybridCache
 from radixserve.cache.lease import STATE_POOL, Lease
 from radixserve.cache.pool import Slots
 from radixserve.cache.states import States
@@ -25,7 +25,8 @@ class MambaRadixCache(HybridCache):
 
     def __init__(self, capacity: Mapping[str, int]) -> None:
         super().__init__(capacity)
-        self._states, self._state_pool = States(), self._pools[STATE_POOL]
+        self._state_pool = self._pools[STATE_POOL]
+        self._states = States(int(HOT_SHARE * self._state_pool.capacity))
         if self._state_pool.capacity < 2:
             raise ValueError("The recurrent pool needs two states: a cached one, and a request's copy.")
 
@@ -78,6 +79,10 @@ class MambaRadixCache(HybridCache):
             lease._marks[length] = slot
         return slot is not None
 
+    def _protect(self, lease: Lease) -> None:
+        if lease._node and lease._node in self._states:
+            self._states.protect(lease._node)
+
     def _attach(self, node: Node, slot: int) -> None:
         if node in self._states:
             self._state_pool.free_one(slot)
@@ -86,9 +91,11 @@ class MambaRadixCache(HybridCache):
             self._states.add(node, slot)
 
     def _finds_state(self, lease: Lease) -> bool:
-        if len(lease._state) or not lease.length:
-            return super()._finds_state(lease)
-        return lease._node in self._states and self._room(STATE_POOL) > 1
+        if len(lease._state):
+            return True
+        source, hot = lease._node if lease.length else None, self._states.hot
+        spare = self._room(STATE_POOL) - len(hot) - (source is not None and source not in hot)
+        return spare > 0 and (source is None or source in self._states)
 
     def _give_state(self, lease: Lease) -> None:
         """The copy needs no lock and no wait: whatever may overwrite its source comes after it."""

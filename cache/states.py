@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+from collections import OrderedDict
 from dataclasses import dataclass
 
 from radixserve.cache.tree import Node
@@ -20,9 +21,13 @@ class States:
     A state's worth is the tokens that it saves, which are those since the state before it, on top of the
     floor at its last use. Each eviction raises the floor to what was evicted, so unused states age out.
     It also adds to the worth of the next state down, so a path is thinned evenly.
+
+    The `most_hot` states that were protected last are never evicted.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, most_hot: int) -> None:
+        self.hot: OrderedDict[Node, None] = OrderedDict()
+        self._most_hot = most_hot
         self._saved: dict[Node, _Saved] = {}
         self._heap: list[tuple[int, int, Node]] = []  # worths that may since have grown
         self._entries = itertools.count()
@@ -55,7 +60,14 @@ class States:
             self._heap = sorted(filter(self._counts, self._heap))
         return saved.slot
 
+    def protect(self, node: Node) -> None:
+        self.hot[node] = None
+        self.hot.move_to_end(node)
+        if len(self.hot) > self._most_hot:
+            self.use(self.hot.popitem(last=False)[0])
+
     def remove(self, node: Node) -> int:
+        self.hot.pop(node, None)
         return self._saved.pop(node).slot
 
     def evict(self, *, spare: Node | None = None, for_tokens: float = float("inf")) -> int | None:
@@ -63,7 +75,7 @@ class States:
         slot, spared = None, []
         while self._heap:
             worth, _, node = top = heapq.heappop(self._heap)
-            if not self._counts(top):
+            if not self._counts(top) or node in self.hot:
                 continue
             if node is spare:
                 spared.append(top)
@@ -81,7 +93,9 @@ class States:
 
     def check(self, nodes: set[Node]) -> None:
         queued = {entry[2] for entry in self._heap if self._counts(entry)}
-        assert queued == self._saved.keys() <= nodes, "a state is never evicted, or has left the tree"
+        assert queued | self.hot.keys() == self._saved.keys() <= nodes, (
+            "a state is never evicted, or has left the tree"
+        )
 
     def _worth(self, node: Node) -> int:
         assert node.parent

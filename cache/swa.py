@@ -5,11 +5,11 @@ from collections.abc import Mapping
 import numpy as np
 
 from radixserve.cache.base import CacheRequest, MatchPrefixParams, MatchResult, RadixKey
-from radixserve.cache.hybrid import HybridCache
+from radixserve.cache.hybrid import HOT_SHARE, HybridCache
 from radixserve.cache.lease import WINDOW_POOL, Lease
 from radixserve.cache.pool import Slots
 from radixserve.cache.tree import Node
-from radixserve.cache.windows import Windows
+from radixserve.cache.windows import HOT, Windows
 
 
 class SWARadixCache(HybridCache):
@@ -21,7 +21,9 @@ class SWARadixCache(HybridCache):
         if window < 1:
             raise ValueError(f"A window has at least one token, not {window}.")
         super().__init__(capacity, window, chunked)
-        self._windows = Windows(capacity["full"], self._pools[WINDOW_POOL])
+        self._windows = Windows(
+            capacity["full"], self._pools[WINDOW_POOL], int(HOT_SHARE * capacity[WINDOW_POOL])
+        )
 
     def match_prefix(self, params: MatchPrefixParams) -> MatchResult:
         match = super().match_prefix(params)
@@ -78,6 +80,12 @@ class SWARadixCache(HybridCache):
     def _keep(self, lease: Lease, length: int) -> bool:
         lease._marks[length] = -1
         return True
+
+    def _protect(self, lease: Lease) -> None:
+        self._windows.favour(self._held(lease), HOT)
+
+    def _room_for_requests(self, pool: str) -> int:
+        return self._room(pool) - self._windows.hot * (pool == WINDOW_POOL and len(self._leases) > 1)
 
     def _held(self, lease: Lease) -> Slots:
         return lease.slots(WINDOW_POOL)[lease._oldest : lease._published]

@@ -23,7 +23,7 @@ def common_tokens(a: bytes, b: bytes) -> int:
 class Node:
     """A run of tokens. A split leaves a node its end, so whatever is attached there stays valid."""
 
-    __slots__ = ("children", "edge", "end", "last_used", "locks", "parent", "slots", "tokens")
+    __slots__ = ("children", "edge", "end", "last_used", "locks", "parent", "resumes", "slots", "tokens")
 
     def __init__(self, parent: Node | None, edge: Hashable, tokens: bytes, slots: Slots) -> None:
         self.parent = parent
@@ -34,6 +34,7 @@ class Node:
         self.end: int = (parent.end if parent else 0) + self.size  # the length of its prefix
         self.locks = 0  # its holders, plus its locked children
         self.last_used = 0
+        self.resumes = 0  # requests that went on from its end, where a cache counts them
 
     @property
     def size(self) -> int:
@@ -145,7 +146,7 @@ class Tree:
         kept = max(leaf.size - count, 0)
         removed = leaf.slots[kept:]
         self.size -= len(removed)
-        leaf.end -= len(removed)
+        leaf.end, leaf.resumes = leaf.end - len(removed), 0
         leaf.tokens, leaf.slots = leaf.tokens[: kept * TOKEN_BYTES], leaf.slots[:kept].copy()
         if not kept and (parent := leaf.parent):
             del parent.children[leaf.edge]

@@ -7,26 +7,37 @@ import numpy as np
 
 from radixserve.cache.pool import SlotPool, Slots
 
+# An entry's rank: whether it is in the window of no resume point, of one, or of a hot one.
+FAR, NEAR, HOT = range(RANKS := 3)
+
 
 class Windows:
     """An entry belongs to a token of the tree, which its slot in the full pool names.
 
-    So entries come and go without splitting a node. Those that no request holds wait in two queues:
-    first all that are far from any resume point, then those near one, each in the order of last use.
+    So entries come and go without splitting a node. Those that no request holds wait in a queue for each
+    rank, in the order of last use, and the lowest rank goes first. Only `most_hot` wait as hot.
     """
 
-    def __init__(self, full_slots: int, pool: SlotPool) -> None:
-        self.evictable = 0
-        self._pool = pool
+    def __init__(self, full_slots: int, pool: SlotPool, most_hot: int) -> None:
+        self._pool, self._most_hot = pool, most_hot
         # Zeros take no memory until they are written, so this holds slots plus one, and 0 for none.
         self._entry_of = np.zeros(full_slots, np.int32)
         self._token_of = np.zeros(pool.capacity, np.int32)
         self._holders = np.zeros(pool.capacity, np.int32)
-        self._near = np.zeros(pool.capacity, np.bool_)
-        # Entries that were let go together queue as one run. Its number is odd if they are near, never 0.
+        self._ranks = np.zeros(pool.capacity, np.int8)
+        # Entries that were let go together queue as one run. Its number tells its rank, and is never 0.
         self._run_of = np.zeros(pool.capacity, np.int64)
-        self._queues: tuple[OrderedDict[int, Slots], ...] = OrderedDict(), OrderedDict()
+        self._queues = [OrderedDict[int, Slots]() for _ in range(RANKS)]
+        self._queued = [0] * RANKS
         self._numbers = itertools.count(1)
+
+    @property
+    def evictable(self) -> int:
+        return sum(self._queued)
+
+    @property
+    def hot(self) -> int:
+        return self._queued[HOT]
 
     def of(self, tokens: Slots) -> Slots:
         """Each token's entry, or -1."""
@@ -34,31 +45,32 @@ class Windows:
 
     def offer(self, tokens: Slots, entries: Slots) -> None:
         """Cache a request's entries, and have it hold them. It is switched to those cached already."""
-        cached = self.of(tokens)
-        known = cached >= 0
-        self._pool.free(entries[known])
-        self.hold(cached[known])
-        new = entries[~known]
-        self._entry_of[tokens[~known]], self._token_of[new] = new + 1, tokens[~known]
-        self._holders[new], self._near[new] = 1, False
-        entries[known] = cached[known]
+        if (known := self._entry_of[tokens] > 0).any():
+            self._pool.free(entries[known])
+            entries[known] = cached = self.of(tokens[known])
+            self.hold(cached)
+            tokens, entries = tokens[~known], entries[~known]
+        self._entry_of[tokens], self._token_of[entries] = entries + 1, tokens
+        self._holders[entries], self._ranks[entries] = 1, FAR
 
     def hold(self, entries: Slots) -> None:
         self._unqueue(entries)
         self._holders[entries] += 1
 
-    def favour(self, entries: Slots) -> None:
+    def favour(self, entries: Slots, rank: int = NEAR) -> None:
         """Note that these, which are held, are the window of a resume point."""
-        self._near[entries] = True
+        self._ranks[entries] = np.maximum(self._ranks[entries], rank)
 
     def let_go(self, entries: Slots) -> None:
-        self._holders[entries] -= 1
-        idle = entries[self._holders[entries] == 0]
-        self.evictable += len(idle)
-        for near, queue in enumerate(self._queues):
-            if len(run := idle[self._near[idle] == near]):
-                self._run_of[run] = number = 2 * next(self._numbers) + near
-                queue[number] = run
+        self._holders[entries] = holders = self._holders[entries] - 1
+        idle = entries[holders == 0]
+        ranks = self._ranks[idle]
+        for rank in set(ranks.tolist()):
+            self._queue(idle[ranks == rank], rank)
+        while self.hot > self._most_hot:
+            self._unqueue(run := next(iter(self._queues[HOT].values())))
+            self._ranks[run] = NEAR
+            self._queue(run, NEAR)
 
     def evict(self, count: int) -> None:
         for queue in self._queues:
@@ -87,11 +99,17 @@ class Windows:
         )
         assert len(queued) == self.evictable, "a wrong evictable total"
 
+    def _queue(self, run: Slots, rank: int) -> None:
+        self._run_of[run] = number = RANKS * next(self._numbers) + rank
+        self._queues[rank][number] = run
+        self._queued[rank] += len(run)
+
     def _unqueue(self, entries: Slots) -> None:
         numbers, self._run_of[entries] = self._run_of[entries], 0
-        self.evictable -= int(np.count_nonzero(numbers))
         for number in set(numbers.tolist()) - {0}:
-            queue = self._queues[number % 2]
-            queue[number] = run = queue[number][self._run_of[queue[number]] == number]
-            if not len(run):
+            queue = self._queues[number % RANKS]
+            run = queue[number]
+            queue[number] = rest = run[self._run_of[run] == number]
+            self._queued[number % RANKS] -= len(run) - len(rest)
+            if not len(rest):
                 del queue[number]

@@ -81,4 +81,4 @@ def test_the_benchmarks_run(scripted, tmp_path):
     options = ["--model", scripted, "--servers", "radixserve", "--workloads", "agents", "--repeat", 1]
     assert "| agents |" in run("serving", "--data-path", data, *options)
     report = run("host", "--data-path", data, "--model", scripted, "--num-questions", 9, "--repeat", 1)
-    assert [line.split(",")[0] for line in report.splitlines()] == ["Scheduler"] * 2 + ["HTTP"] * 2
+    assert [line.split(",")[0] for line in report.splitlines()] == ["Scheduler"] * 4 + ["HTTP"] * 2

@@ -165,6 +165,17 @@ def test_choices_that_are_scored_from_their_start_share_their_question(model):
         assert [-score.logprob for score in rig.outputs[-1].prompt_scores] == [99, 100, 101, 102]
 
 
+@pytest.mark.parametrize(("model", "other"), [("sliding", 600), ("recurrent", 24)])
+@pytest.mark.parametrize("policy", ["lpm", "fcfs"])
+def test_a_long_queue_does_not_push_out_its_system_prompts(model, other, policy):
+    rig = Rig(model=model, window=16, other=other, chunked_prefill_size=32, schedule_policy=policy)
+    requests = [Generate(i, text(i // 30 % 2, 60) + text(9 + i, 9), 30, boundaries=[60]) for i in range(90)]
+    for request in requests[:3] + requests[30:33]:
+        rig.cached(request.prompt[:-1], boundaries=[60])
+    rig.finish(*requests)
+    assert min(rig.of(request.id)[0].cached_tokens for request in requests) == 60
+
+
 def test_an_abort_can_report_the_tokens_so_far():
     rig, request = Rig(), Generate(0, text(0, 9), 50, stream=False)
     rig.send(request)
