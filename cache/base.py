@@ -142,7 +142,9 @@ class BasePrefixCache(ABC):
         lease, needs = self._lease_of(req), dict.fromkeys(self._token_pools, tokens)
         if self._window:
             needs[WINDOW_POOL] = min(tokens, at_once + self._window - (lease.length - lease._oldest))
-        return self._finds_state(lease) and all(self._room_for_requests(pool) >= n for pool, n in needs.items())
+        return self._finds_state(lease) and all(
+            self._room_for_requests(pool) >= n for pool, n in needs.items()
+        )
 
     def allocate(self, req: CacheRequest, length: int) -> bool:
         """Grow the lease to `length` tokens, evicting as needed. False, with no change, if it cannot."""

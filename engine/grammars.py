@@ -76,7 +76,8 @@ class Grammars:
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
         matcher.compute_bitmask()  # The first is the slowest, and some grammars fail only here.
         if matcher.is_error():
-            raise ValueError(matcher.get_error())
+            error = matcher.get_error().removesuffix("\n<non-verbose/>")
+            raise ValueError("it matches no text." if error.startswith("NoExtension") else error)
         return matcher
 
     def _load_tokenizer(self) -> "LLTokenizer":

@@ -46,17 +46,21 @@ class Fields(BaseModel):
         if not isinstance(data, dict):
             return data
         given = {name: value for name, value in data.items() if value is not None}
-        for name, neutral in cls.UNSUPPORTED.items():
-            if name in given and given[name] not in neutral:
+        for name in cls.UNSUPPORTED:
+            if name in given and not cls._is_neutral(name, given[name]):
                 raise RequestError(f"{name} is not supported. Leave it out.", name)
         return given
+
+    @classmethod
+    def _is_neutral(cls, name: str, value: Any) -> bool:
+        return value in cls.UNSUPPORTED[name]
 
 
 class SamplingFields(Fields):
     """Those that OpenAI's routes and SGLang's spell as SamplingParams does."""
 
     UNSUPPORTED: ClassVar = dict.fromkeys(
-        ["custom_logit_processor", "lora_path", "stop_regex", "structural_tag"], ()
+        ["custom_logit_processor", "lora_path", "stop_regex", "structural_tag"], ("", [])
     )
 
     temperature: float | None = None

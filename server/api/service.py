@@ -11,6 +11,7 @@ from radixserve.server.api.transport import AnswerResponse, Writer
 from radixserve.server.link import SchedulerLink
 from radixserve.server.options import ServerOptions
 from radixserve.server.text.chat import Chat
+from radixserve.server.text.generation import Generation
 from radixserve.server.text.intake import Intake
 from radixserve.server.text.params import SamplingParams
 
@@ -34,13 +35,18 @@ class Service:
         """None stands for the model's default, or else for ours."""
         return SamplingParams(**self.sampling_defaults | {k: v for k, v in given.items() if v is not None})
 
+    def answer(self, generations: list[Generation], writer: Writer) -> Response:
+        # That a grammar matches no text shows only once the scheduler has its first mask.
+        constrained = any(generation.request.grammar for generation in generations)
+        return AnswerResponse(writer, self.link.generate(generations), may_be_refused=constrained)
+
     async def complete(self, prompt: Any, params: SamplingParams, writer: Writer) -> Response:
         generations = await asyncio.to_thread(self.intake.completions, prompt, params, writer.stream)
-        return AnswerResponse(writer, self.link.generate(generations))
+        return self.answer(generations, writer)
 
     async def chat(self, chat: Chat, params: SamplingParams, writer: Writer) -> Response:
         generations = await asyncio.to_thread(self.intake.chats, [chat], params, writer.stream, parse=True)
-        return AnswerResponse(writer, self.link.generate(generations))
+        return self.answer(generations, writer)
 
     async def chat_tokens(self, chat: Chat) -> list[int]:
         return await asyncio.to_thread(self.intake.chat_tokens, chat)

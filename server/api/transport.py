@@ -67,11 +67,14 @@ class Writer(ABC):
 
 
 class AnswerResponse(Response):
-    """Generates while it sends, whole or as server-sent events."""
+    """Generates while it sends, whole or as server-sent events.
 
-    def __init__(self, writer: Writer, parts: AsyncGenerator[list[Completion]]) -> None:
+    If it `may_be_refused` even now, a stream starts only with its first token.
+    """
+
+    def __init__(self, writer: Writer, parts: AsyncGenerator[list[Completion]], may_be_refused: bool) -> None:
         super().__init__()
-        self._writer, self._parts = writer, parts
+        self._writer, self._parts, self._may_be_refused = writer, parts, may_be_refused
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # The body has been read, so the only message left to receive is the client's leaving.
@@ -90,12 +93,13 @@ class AnswerResponse(Response):
             if not self._writer.stream:
                 answers = join_parts([part async for parts in self._parts for part in parts])
                 return await json_response(self._writer.whole(answers))(scope, receive, send)
+            first = await anext(self._parts) if self._may_be_refused else []
             headers = [
                 (b"content-type", b"text/event-stream; charset=utf-8"),
                 (b"cache-control", b"no-cache"),
             ]
             await send({"type": "http.response.start", "status": 200, "headers": headers})
-            async for events in self._events():
+            async for events in self._events(first):
                 if body := b"".join(map(self._framed, events)):
                     await send({"type": "http.response.body", "body": body, "more_body": True})
             await send(
@@ -106,9 +110,10 @@ class AnswerResponse(Response):
         data = b"data: %b\n\n" % json.encode(event)
         return b"event: %b\n%b" % (event["type"].encode(), data) if self._writer.named_events else data
 
-    async def _events(self) -> AsyncIterator[list[Json]]:
+    async def _events(self, first: list[Completion]) -> AsyncIterator[list[Json]]:
         """Those that are ready together go in one write, which costs more than making an event."""
         try:
+            yield [event for part in first for event in self._writer.events(part)]
             async for parts in self._parts:
                 yield [event for part in parts for event in self._writer.events(part)]
             yield self._writer.closing()

@@ -14,6 +14,7 @@ MAX_MESSAGES = 16_384
 MAX_CALLS = 512  # in a message
 # Clients and templates each use one of these.
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+UNSUPPORTED = ("audio", "function_call", "images")
 
 
 def plain_messages(messages: Any, developer_role: str) -> list[Message]:
@@ -30,15 +31,22 @@ def plain_messages(messages: Any, developer_role: str) -> list[Message]:
             raise RequestError(f"messages.{i}.role must be one of {', '.join(ROLES)}.", "messages")
         given = {name: value for name, value in message.items() if value is not None}
         role = developer_role if given["role"] == "developer" else given["role"]
-        content = given.get("content", "" if role in ("assistant", "tool") else None)
+        if field := next((name for name in UNSUPPORTED if given.get(name)), None):
+            raise RequestError(f"messages.{i}.{field} is not supported. Leave it out.", "messages")
+        content = given.get("content", given.get("refusal", "") if role in ("assistant", "tool") else None)
         given |= {"role": role, "content": _text(content, f"messages.{i}.content")}
-        if (calls := given.pop("tool_calls", [])) != [] and role == "assistant":
+        if (calls := given.pop("tool_calls", None)) and role == "assistant":
             given["tool_calls"] = _calls(calls, f"messages.{i}.tool_calls")
-        if field := next((name for name in REASONING_FIELDS if name in given), None):
-            given |= dict.fromkeys(REASONING_FIELDS, _text(given[field], f"messages.{i}.{field}"))
-        if not isinstance(given.get("tool_call_id", ""), str):
+        if "reasoning_content" in given:
+            given["reasoning_content"] = _text(given["reasoning_content"], f"messages.{i}.reasoning_content")
+        # Some servers' replies have objects under the other names, and clients send them back.
+        thoughts = [text for name in REASONING_FIELDS if isinstance(text := given.pop(name, None), str)]
+        given |= dict.fromkeys(REASONING_FIELDS, thoughts[0]) if thoughts else {}
+        if not isinstance(given.get("tool_call_id", ""), str | int):
             raise RequestError(f"messages.{i}.tool_call_id must be a string.", "messages")
-        plain.append(given)
+        plain.append(
+            given | ({"tool_call_id": str(given["tool_call_id"])} if "tool_call_id" in given else {})
+        )
     return plain
 
 
@@ -73,11 +81,14 @@ def _text(content: Any, place: str) -> str:
         return content
     if not isinstance(content, Sequence):
         raise RequestError(f"{place} must be a string or a list of text parts.", "messages")
-    for part in content:
-        kind = part.get("type") if isinstance(part, Mapping) else None
-        if kind != "text" or not isinstance(part.get("text"), str):
-            raise RequestError(
-                f"{place} has a part of type {kind!r:.40}. Each needs the type 'text', and a text string.",
-                "messages",
-            )
-    return "".join(part["text"] for part in content)
+    return "".join(_part(part, place) for part in content)
+
+
+def _part(part: Any, place: str) -> str:
+    kind = part.get("type") if isinstance(part, Mapping) else None
+    if not isinstance(text := part.get(kind) if kind in ("text", "refusal") else part, str):
+        raise RequestError(
+            f"{place} has a part of type {kind!r:.40}. Each needs the type 'text', and a text string.",
+            "messages",
+        )
+    return text

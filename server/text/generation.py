@@ -9,7 +9,7 @@ from radixserve.scheduler.messages import Generate, Output
 from radixserve.server.text.completion import Completion, Event, TokenLogprob
 from radixserve.server.text.formats.layout import Parser
 from radixserve.server.text.params import SamplingParams
-from radixserve.server.text.stops import StopScanner
+from radixserve.server.text.stops import EventStops, StopScanner
 from radixserve.server.text.tokenizer import Tokenizer
 
 Utf8Decoder = codecs.getincrementaldecoder("utf-8")
@@ -36,7 +36,14 @@ class Generation:
         self.request = request
         self._index, self._tokenizer, self._echo, self._chat = index, tokenizer, echo, chat
         self._utf8 = Utf8Decoder("replace")
-        self._stops = StopScanner(params.stops, params.no_stop_trim)
+        # A stop string that names one of the parser's markers can be found only before the parser.
+        raw = [
+            stop for stop in params.stops if not parser or any(m.rstrip(">") in stop for m in parser.markers)
+        ]
+        self._stops = StopScanner(raw, params.no_stop_trim)
+        self._parsed_stops = EventStops(
+            [stop for stop in params.stops if stop not in raw], params.no_stop_trim
+        )
         self._params, self._parser = params, parser
         self._offset, self._prompt_unscored = len(echo or ""), request.score_prompt
 
@@ -69,20 +76,24 @@ class Generation:
             part.text += piece
             if parser:
                 was_reasoning = parser.reasoning
-                part.events += parser.feed(piece)
+                part.events += self._parse(parser, piece)
                 part.reasoning_tokens += was_reasoning or parser.reasoning
-            if stopped := stops.stopped or bool(parser and parser.full):
+            if stopped := stops.stopped or bool(parser and (parser.full or self._parsed_stops.stopped)):
                 break
         part.finish_reason = "stop" if stopped else output.finish
         if part.finish_reason:
             rest = "" if stopped else stops.feed(self._utf8.decode(b"", final=True)) + stops.release()
             part.text += rest
-            part.events += parser.feed(rest, last=True) if parser else []
-            part.finish_reason = "stop" if stops.stopped else part.finish_reason
-        part.matched_stop = stops.matched or part.matched_stop
+            part.events += self._parse(parser, rest, last=True) if parser else []
+            if matched := self._parsed_stops.matched or stops.matched:
+                part.finish_reason, part.matched_stop = "stop", matched
         if self._chat and part.text and not parser:
             part.events.append(Event("text", part.text))
         return part
+
+    def _parse(self, parser: Parser, text: str, last: bool = False) -> list[Event]:
+        events = parser.feed(text, last)
+        return self._parsed_stops.feed_events(events, last) if self._parsed_stops.stops else events
 
     def _piece(self, token: int) -> str:
         """The text that `token` adds, as far as it is known to come before any stop."""

@@ -28,8 +28,15 @@ def one_system_message(messages: list[Message]) -> list[Message]:
     return [_joined(first, first[0]["role"], "\n\n"), *rest] if first else rest
 
 
-def one_user_message_a_turn(messages: list[Message]) -> list[Message]:
-    return _as_user(messages, ("user",), "\n\n")
+def in_turns(messages: list[Message]) -> list[Message]:
+    """A speaker's plain messages in a row become one, and the user speaks first."""
+    result: list[Message] = []
+    for (role, calls), group in itertools.groupby(messages, lambda m: (m["role"], "tool_calls" in m)):
+        if role == "assistant" and all(each["role"] in SYSTEM_ROLES for each in result[-1:]):
+            result.append({"role": "user", "content": ""})
+        run = list(group)
+        result += run if calls or role == "tool" else [_joined(run, role, "\n\n")]
+    return result
 
 
 def tools_in_system_prompt(messages: list[Message], tools: Sequence[Any], calls: CallFormat) -> list[Message]:

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from radixserve.server.text.completion import Event
+
 
 class StopScanner:
     """Holds back text that may yet become a stop string. Any split of a text gives the same result."""
@@ -32,6 +34,27 @@ class StopScanner:
         """What is still held when the text ends."""
         held, self._held = self._held, ""
         return held
+
+
+class EventStops(StopScanner):
+    """Looks only at text and reasoning, so that no stop cuts a tool call or matches a hidden header."""
+
+    _last = Event("text", "")
+
+    def feed_events(self, events: list[Event], last: bool) -> list[Event]:
+        passed = []
+        for event in events:
+            if self.stopped:
+                break
+            if event.kind != self._last.kind:
+                passed.append(self._last._replace(text=self.release()))
+            self._last = event
+            passed.append(
+                event._replace(text=self.feed(event.text)) if event.kind in ("text", "reasoning") else event
+            )
+        if last:
+            passed.append(self._last._replace(text=self.release()))
+        return [event for event in passed if event.text]
 
 
 def _partial_start(text: str, stop: str) -> int:

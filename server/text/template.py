@@ -92,7 +92,7 @@ class Template:
         if not self._shows_later_system:
             messages = rewrites.one_system_message(messages)
         if self._wants_turns:
-            messages = rewrites.one_user_message_a_turn(messages)
+            messages = rewrites.in_turns(messages)
         if chat.tools and not self._lists_tools:
             tools = [_describe(tool)["function"] for tool in chat.tools]
             messages = rewrites.tools_in_system_prompt(messages, tools, self.calls)

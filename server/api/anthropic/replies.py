@@ -29,7 +29,13 @@ SIGNATURE = "unsigned"
 def error_json(error: Exception) -> Json:
     status, message = status_and_message(error)
     if isinstance(error, RequestError) and error.code == "context_length_exceeded":
-        message = f"prompt is too long: {message}"  # There are no codes, so agents look for these words.
+        # There are no codes, so agents look for these words, and then compact or ask for less.
+        cause = (
+            "input length and `max_tokens` exceed context limit"
+            if "max_tokens asks" in message
+            else "prompt is too long"
+        )
+        message = f"{cause}: {message}"
     elif isinstance(error, RequestError) and error.param == "json_schema":
         message = f"output_config.format: {message}"
     elif isinstance(error, RequestError) and error.param == "tools":

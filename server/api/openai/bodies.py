@@ -19,13 +19,13 @@ class NamedSchema(Fields):
     schema_: dict[str, Any] | None = Field(None, alias="schema")
 
 
-class ResponseFormat(Fields):
+class ResponseFormat(NamedSchema):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema = NamedSchema.model_validate({})
 
     def constraint(self) -> dict[str, Any] | None:
         if self.type == "json_object":
-            return {"type": "object"}
+            return self.schema_ or {"type": "object"}  # llama.cpp's clients put one here
         if self.type == "json_schema" and self.json_schema.schema_ is None:
             raise RequestError("response_format.json_schema.schema is missing.", "response_format")
         return self.json_schema.schema_ if self.type == "json_schema" else None
@@ -77,7 +77,11 @@ class Body(SamplingFields):
 
 
 class CompletionBody(Body):
-    UNSUPPORTED: ClassVar = Body.UNSUPPORTED | {"tools": ([],), "tool_choice": ("none", "auto")}
+    UNSUPPORTED: ClassVar = Body.UNSUPPORTED | {
+        "tools": ([],),
+        "tool_choice": ("none", "auto"),
+        "add_special_tokens": (True,),
+    }
 
     prompt: Any  # Intake says what is wrong with it better than a union of four types would.
     logprobs: StrictBool | int | None = None
@@ -114,7 +118,19 @@ class ToolChoice(Fields):
     allowed_tools: AllowedTools | None = None
 
 
+class Reasoning(Fields):
+    effort: str | None = None
+
+
 class ChatBody(Body):
+    UNSUPPORTED: ClassVar = Body.UNSUPPORTED | {
+        "chat_template": (),
+        "documents": ([],),
+        "function_call": ("none", "auto"),
+        "input_ids": (),
+        "separate_reasoning": (True,),
+    }
+
     messages: Any
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
@@ -122,6 +138,7 @@ class ChatBody(Body):
     tool_choice: Literal["auto", "none", "required"] | ToolChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
+    reasoning: Reasoning = Reasoning()
     chat_template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -146,7 +163,7 @@ class ChatBody(Body):
             tool_choice=choice,
             allowed_tools=allowed,
             parallel_tool_calls=parallel,
-            reasoning_effort=self.reasoning_effort,
+            reasoning_effort=self.reasoning_effort or self.reasoning.effort,
             template_kwargs=self.chat_template_kwargs,
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,

@@ -96,6 +96,16 @@ class ChatWriter(ChoicesWriter):
         super().__init__(body, model)
         self._calls: dict[int, int] = {}  # so far, for each choice that has begun
 
+    def events(self, part: Completion) -> list[Json]:
+        if part.index in self._calls:
+            return super().events(part)
+        # A choice opens with its role alone: OpenAI's client counts twice what a later choice opens with.
+        opening = Completion(
+            index=part.index, prompt_tokens=part.prompt_tokens, cached_tokens=part.cached_tokens
+        )
+        opening.logprobs = None if part.logprobs is None else []
+        return super().events(opening) + super().events(part)
+
     def _content(self, part: Completion) -> Json:
         index = part.index
         message: Json = {"content": ""} if index in self._calls else {"role": "assistant", "content": ""}

@@ -83,6 +83,7 @@ class ResponseBody(SamplingFields):
     UNSUPPORTED: ClassVar = SamplingFields.UNSUPPORTED | {
         "background": (False,),
         "context_management": ([],),
+        "min_tokens": (0,),
         "n": (1,),
         **dict.fromkeys(["conversation", "previous_response_id", "prompt", "moderation"], ()),
         **dict.fromkeys(["json_schema", "response_format"], ()),  # text.format is for that

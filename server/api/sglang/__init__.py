@@ -10,7 +10,7 @@ from fastapi import FastAPI, Request, Response
 from radixserve.server.api.service import Service
 from radixserve.server.api.sglang.bodies import AbortBody, GenerateBody
 from radixserve.server.api.sglang.replies import GenerateWriter
-from radixserve.server.api.transport import AnswerResponse, json_response
+from radixserve.server.api.transport import json_response
 from radixserve.server.text.generation import Generation
 from radixserve.server.text.intake import Job
 from radixserve.server.text.params import SamplingParams
@@ -29,7 +29,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
     async def generate(request: Request) -> Response:
         generations, writer = await asyncio.to_thread(prepare, await GenerateBody.read(request))
         writers.add(writer)
-        return AnswerResponse(writer, service.link.generate(generations))
+        return service.answer(generations, writer)
 
     @app.post("/abort_request")
     async def abort_request(request: Request) -> Response:

@@ -72,6 +72,11 @@ class GenerateBody(Fields):
     cache_salt: str | Many[str] | None = None
     extra_key: str | Many[str] | None = None
 
+    @classmethod
+    def _is_neutral(cls, name: str, value: Any) -> bool:
+        each = value if isinstance(value, list) else [value]
+        return all(one is None or one in cls.UNSUPPORTED[name] for one in each)
+
     @property
     def many(self) -> bool:
         return isinstance(self.text, list) or bool(self.input_ids and isinstance(self.input_ids[0], list))

@@ -145,7 +145,7 @@ def _text_rule(lark: Lark, schema: Mapping[str, Any]) -> str:
         tied = regex.endswith("$") and not regex.endswith(r"\$")
         inner = regex[: -1 if tied else None].removeprefix("^").replace("$|^", "|")
         before, after = ("" if each else ANY_TEXT for each in (regex.startswith("^"), tied))
-        limits.append(f"({before} {pattern(inner)} {after})")
+        limits.append(f"({before} {pattern(inner, 'dw')} {after})")
     end = quote(f"\n{END_VALUE}\n")
     return lark.terminal(f"({' & '.join(limits)}) {end}")
 

@@ -5,6 +5,7 @@ import hashlib
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from radixserve.errors import RequestError
 from radixserve.server.text.chat import Chat, Tool
@@ -60,11 +61,19 @@ class GrammarBuilder:
         try:
             grammar = self._checked(field or "tools", answer)
         except RequestError:
-            self._check_tools(chat, tools)  # to name the one at fault
-            raise
+            # Name the one at fault. A tool that is held to its schema only for another's sake may go free.
+            self._check_tools(chat, [tool for tool in tools if required or tool.strict])
+            tools = [self._loosened(tool) for tool in tools]
+            grammar = self._checked(field or "tools", answer)
         # The rule for a bare XML value skips the keywords that it cannot enforce, and refuses none.
         self._check_tools(chat, [tool for tool in tools if tool.strict])
         return grammar
+
+    def _loosened(self, tool: Tool) -> Tool:
+        with suppress(RequestError):
+            self._checked("tools", functools.partial(_alone, tool=tool))
+            return tool
+        return replace(tool, parameters={"type": "object"})
 
     def _check_tools(self, chat: Chat, tools: Sequence[Tool]) -> None:
         places = {tool.name: i for i, tool in enumerate(chat.tools)}

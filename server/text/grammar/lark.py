@@ -16,10 +16,10 @@ def quote(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
-def pattern(regex: str) -> str:
+def pattern(regex: str, ascii_classes: str = "d") -> str:
     from llguidance import regex_to_lark
 
-    return f"/{regex_to_lark(regex)}/"
+    return f"/{regex_to_lark(regex, ascii_classes)}/"
 
 
 def either(choices: Iterable[str]) -> str:

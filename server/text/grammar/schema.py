@@ -12,6 +12,7 @@ MAX_KEYS = 1000  # in an object, since llguidance is quadratic in them
 # llguidance recurses through references, and some 1,500 levels overflow its stack, which ends the process.
 MAX_REFERENCE_DEPTH = 600
 MAX_ALTERNATIVES = 256
+MAX_EXACT = 2**53  # llguidance keeps bounds as doubles
 
 # Whitespace in JSON. As chat templates write it, so that the next turn repeats the generated tokens:
 SPACED = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -24,6 +25,7 @@ _COMBINING = ("anyOf", "oneOf", "allOf", "$ref")
 _DROPPED = ("$schema", "$id", "id", "x-guidance", "title", "description", "default", "examples")
 _FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 _LOOKAROUND = re.compile(r"\(\?<?[=!]|\\[1-9bB]")
+_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _ROOT = "#/$defs/root"
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 
@@ -65,6 +67,11 @@ class Schema:
     def _adapt(self, node: dict[str, Any], close: bool) -> None:
         for keyword in _DROPPED:
             node.pop(keyword, None)
+        for keyword, value in list(node.items()):
+            # Generators write nulls for what they leave out, and a whole type's range as its bounds.
+            unbounded = keyword in _BOUNDS and isinstance(value, int | float) and abs(value) > MAX_EXACT
+            if unbounded or (value is None and keyword not in ("const", "$ref")):
+                del node[keyword]
         if "$ref" in node:
             node["$ref"] = _ROOT + node["$ref"][1:]
         if node.get("format") not in _FORMATS:

@@ -221,7 +221,9 @@ def test_a_seed_fixes_the_draws_and_tiny_values_are_greedy(client):
 @pytest.mark.parametrize("streamed", [False, True])
 @pytest.mark.parametrize(("length", "limit"), [(4100, 1), (4070, 20)])
 def test_too_many_tokens_are_refused_before_a_stream_starts(client, length, limit, streamed):
-    with pytest.raises(anthropic.BadRequestError, match="prompt is too long"):
+    with pytest.raises(
+        anthropic.BadRequestError, match="prompt is too long" if length > 4096 else "exceed context"
+    ):
         create(client, "a" * length, max_tokens=limit, stream=streamed)
     assert (
         client.messages.count_tokens(model="any", messages=request("a" * length)["messages"]).input_tokens

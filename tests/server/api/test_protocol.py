@@ -3,6 +3,7 @@
 import json
 import shutil
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
@@ -119,6 +120,8 @@ def test_a_seed_fixes_the_draws_and_tiny_values_are_greedy(server):
 
     assert text(seed=41) == text(seed=41) != text(seed=42)
     assert text() != text()
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(lambda seed: text(seed=seed), range(38, 46)))[3] == text(seed=41)
     for fields in (
         {"temperature": 1e-40},
         {"top_p": 1e-9},
@@ -150,6 +153,7 @@ def test_n_answers_compute_their_prompt_once_and_each_has_its_own_finish(server)
         "n": 3,
         "temperature": 1,
         "seed": 0,
+        "logprobs": True,
         "messages": [{"role": "user", "content": "Owls " * 50 + "1"}],
     }
     whole = server.client.chat.completions.create(model="any", **fields)
@@ -162,6 +166,7 @@ def test_n_answers_compute_their_prompt_once_and_each_has_its_own_finish(server)
             (i, "ok END!x", "stop") for i in range(3)
         ]
         assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (258, 27)
+        assert [len(choice.logprobs.content) for choice in reply.choices] == [8] * 3
     _, replies = server.send(
         "/generate", {"text": "Mice " * 50, "sampling_params": {"n": 3, "max_new_tokens": 1}}
     )
@@ -230,6 +235,10 @@ def test_cache_salt_separates_caches_and_flush_empties_them(server):
         ({"prompt": [5] * 8000, "n": 2048}, "prompt", "over 4,194,304 tokens"),
         ({"messages": [{"role": "user", "text": "a"}]}, "messages", "messages.0.content"),
         ({"messages": [{"role": "user", "content": "a"}] * 20_000}, "messages", "over 16,384"),
+        ({"messages": [{"role": "user", "content": "owl \ud83e"}]}, None, "Invalid JSON"),
+        ({"messages": [{"role": "user", "content": "a"}], "max_tokens": 2**17}, "messages", "context holds"),
+        ({"messages": [{"role": "user", "content": "a", "images": ["x"]}]}, "messages", "messages.0.images"),
+        ({"messages": [{"role": "user", "content": "a"}], "documents": [{}]}, "documents", "not supported"),
         ({"messages": []}, "messages", "at least one"),
         ({"messages": [{"role": "owl", "content": "a"}]}, "messages", "messages.0.role"),
         ({"messages": [{"role": "user", "content": 5}]}, "messages", "messages.0.content"),

@@ -79,7 +79,7 @@ def test_many_prompts_take_settings_of_their_own(server):
         1: "ok",
         2: "🦉森",
     }
-    assert [reply["text"] for reply in generate(server, input_ids=[[*b"2"]])] == ["🦉森"]
+    assert [reply["text"] for reply in generate(server, input_ids=[[*b"2"]], image_data=[None])] == ["🦉森"]
 
 
 def test_a_prompt_is_scored_from_where_it_is_asked_and_reused_before_that(server):

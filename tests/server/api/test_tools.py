@@ -136,6 +136,52 @@ def test_reasoning_is_told_apart_beside_a_stop_string(server):
     assert "".join(delta.content for delta in deltas) == "Six"
 
 
+@pytest.mark.parametrize(
+    ("stop", "reasoning", "content", "calls"),
+    [
+        (["find", "a}", "\n"], "hm", "Six", 1),
+        (["ix"], "hm", "S", 0),
+        (["mS", "x<"], "hm", "Six", 1),
+        (["m"], "h", "", 0),
+        (["</think>"], "hm", "", 0),
+    ],
+)
+def test_a_stop_string_ends_text_or_reasoning_and_never_a_call(server, stop, reasoning, content, calls):
+    fields = request(tools=[FIND], stop=stop, **writing(f"Six\n{CALL}"))
+    chunks = [chunk.choices[0] for chunk in chat(server, stream=True, **fields)]
+    (choice,) = chat(server, **fields).choices
+    assert (choice.message.reasoning_content, choice.message.content) == (reasoning, content)
+    assert [call.function.arguments for call in choice.message.tool_calls or []] == [ARGUMENTS] * calls
+    assert "".join(chunk.delta.content or "" for chunk in chunks) == content
+    assert chunks[-1].finish_reason == choice.finish_reason == ("tool_calls" if calls else "stop")
+
+
+def test_reasoning_counts_toward_max_tokens(server):
+    reply = chat(server, max_completion_tokens=5)
+    (choice,) = reply.choices
+    assert (choice.message.content, choice.finish_reason, reply.usage.completion_tokens) == ("S", "length", 5)
+
+
+@pytest.mark.parametrize("fields", [{"ebnf": "root ::= root"}, {"json_schema": {"$ref": "#"}}], ids=str)
+def test_a_grammar_that_matches_nothing_gets_a_400_before_any_event(server, fields):
+    with pytest.raises(openai.BadRequestError, match="matches no text"):
+        server.client.completions.create(model="any", prompt="Hi", stream=True, extra_body=fields)
+
+
+def test_a_loose_tool_with_an_odd_schema_does_not_spoil_a_strict_one(server):
+    def tool(name, **field):
+        return {
+            "type": "function",
+            "function": {"name": name, "parameters": {"properties": {"a": field}, "required": None}},
+        }
+
+    odd, wide = tool("odd", type="str"), tool("wide", type="integer", minimum=-(2**63), enum=None)
+    assert chat(server, tools=[*STRICT, odd, wide]).choices[0].message.content == "Six"
+    assert chat(server, tools=[wide], tool_choice="required").choices[0].message.tool_calls
+    with pytest.raises(openai.BadRequestError, match=r"tools\.0\.parameters"):
+        chat(server, tools=[odd], tool_choice="required")
+
+
 def test_reasoning_is_free_before_a_schema(server):
     message = server.client.chat.completions.parse(**request(response_format=Animal)).choices[0].message
     assert message.reasoning_content == "hm" and isinstance(message.parsed, Animal)

@@ -107,4 +107,19 @@ def test_two_user_messages_in_a_row_are_joined_only_where_the_template_insists(t
         "{{ raise_exception('Take turns.') if messages[1:] and messages[1].role == 'user' }}"
         "{{ messages[0].content }}"
     )
-    assert Tokenizer(tiny(), str(strict)).template.render(chat) == "a\n\nb"
+    template = Tokenizer(tiny(), str(strict)).template
+    assert template.render(chat) == "a\n\nb"
+    assert template.render(Chat(messages=[{"role": "assistant", "content": "Hi"}, *chat.messages])) == ""
+
+
+def test_messages_as_other_servers_wrote_them_are_read(tiny):
+    messages = [
+        {"role": "assistant", "refusal": "No.", "reasoning": {"effort": "low"}, "tool_calls": {}},
+        {"role": "assistant", "content": [{"type": "refusal", "refusal": "Never."}], "function_call": None},
+        {"role": "tool", "tool_call_id": 7, "content": ["a", "b"]},
+    ]
+    assert (
+        Tokenizer(tiny())
+        .template.render(Chat(messages=messages))
+        .startswith("<s>[assistant]No.[assistant]Never.[user]<tool_response>\nab")
+    )
