@@ -11,7 +11,7 @@ from radixserve.cache.lease import STATE_POOL, WINDOW_POOL, Lease, Leases
 from radixserve.cache.pool import SlotPool, Slots
 
 # Tokens that a decoding request may write before it gives up the window slots behind it.
-SLIDE_TOKENS = 64
+SLIDE_TOKENS = 128
 NEVER = 2**31
 
 

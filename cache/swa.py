@@ -48,7 +48,8 @@ class SWARadixCache(HybridCache):
         for length in [length for length in lease._marks if length <= end]:
             del lease._marks[length]
             self._windows.favour(table[self._oldest(length) : length])
-        self._windows.let_go(self._slide(lease, end))
+        if len(behind := self._slide(lease, end)):
+            self._windows.let_go(behind)
 
     def available_and_evictable_str(self) -> str:
         return f"{self._describe('full')}; {self._describe(WINDOW_POOL)}"

@@ -41,11 +41,11 @@ class Windows:
 
     def of(self, tokens: Slots) -> Slots:
         """Each token's entry, or -1."""
-        return self._entry_of[tokens] - 1
+        return self._entry_of.take(tokens) - 1  # With int32 indices, take is the faster.
 
     def offer(self, tokens: Slots, entries: Slots) -> None:
         """Cache a request's entries, and have it hold them. It is switched to those cached already."""
-        if (known := self._entry_of[tokens] > 0).any():
+        if (known := self._entry_of.take(tokens) > 0).any():
             self._pool.free(entries[known])
             entries[known] = cached = self.of(tokens[known])
             self.hold(cached)
@@ -55,16 +55,16 @@ class Windows:
 
     def hold(self, entries: Slots) -> None:
         self._unqueue(entries)
-        self._holders[entries] += 1
+        self._holders[entries] = self._holders.take(entries) + 1
 
     def favour(self, entries: Slots, rank: int = NEAR) -> None:
         """Note that these, which are held, are the window of a resume point."""
-        self._ranks[entries] = np.maximum(self._ranks[entries], rank)
+        self._ranks[entries] = np.maximum(self._ranks.take(entries), rank)
 
     def let_go(self, entries: Slots) -> None:
-        self._holders[entries] = holders = self._holders[entries] - 1
+        self._holders[entries] = holders = self._holders.take(entries) - 1
         idle = entries[holders == 0]
-        ranks = self._ranks[idle]
+        ranks = self._ranks.take(idle)
         for rank in set(ranks.tolist()):
             self._queue(idle[ranks == rank], rank)
         while self.hot > self._most_hot:
@@ -105,11 +105,11 @@ class Windows:
         self._queued[rank] += len(run)
 
     def _unqueue(self, entries: Slots) -> None:
-        numbers, self._run_of[entries] = self._run_of[entries], 0
+        numbers, self._run_of[entries] = self._run_of.take(entries), 0
         for number in set(numbers.tolist()) - {0}:
             queue = self._queues[number % RANKS]
             run = queue[number]
-            queue[number] = rest = run[self._run_of[run] == number]
+            queue[number] = rest = run[self._run_of.take(run) == number]
             self._queued[number % RANKS] -= len(run) - len(rest)
             if not len(rest):
                 del queue[number]

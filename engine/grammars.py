@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from radixserve.models.config import transformers_config
 from radixserve.ops.batch import Ints
 
 if TYPE_CHECKING:
@@ -84,6 +83,8 @@ class Grammars:
         """Unlike compiling and masks, this holds the GIL: steps pause for it, once."""
         from llguidance.hf import from_tokenizer
         from transformers import AutoTokenizer
+
+        from radixserve.models.config import transformers_config  # The front end imports this module too.
 
         config = transformers_config(self._folder)
         theirs: Any = AutoTokenizer.from_pretrained(self._folder, config=config, trust_remote_code=False)
