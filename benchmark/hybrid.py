@@ -5,7 +5,6 @@ Each has its family's layers at a size for two cores, and dummy weights.
 
 import argparse
 import json
-import shutil
 import tempfile
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from benchmark import deep_prompts
 from benchmark.client import complete
 from benchmark.dataset import add_data_path, load_problems
 from benchmark.servers import running
+from benchmark.shapes import write_shape
 from benchmark.workloads import WORKLOADS, Run, run_workload
 from radixserve.models.files import fetch_metadata
 
@@ -65,11 +65,9 @@ TINY = {"hidden_size": 64, "num_hidden_layers": 4}
 
 
 def write_model(name: str, tokenizer: Path, folder: Path, **changes: int) -> None:
-    for file in tokenizer.glob("tokenizer*.json"):
-        shutil.copy(file, folder)
     theirs = json.loads((tokenizer / "config.json").read_bytes())
     tokens = {key: theirs.get(key) for key in ("vocab_size", "bos_token_id", "eos_token_id", "pad_token_id")}
-    (folder / "config.json").write_text(json.dumps(_COMMON | tokens | MODELS[name] | changes))
+    write_shape(_COMMON | tokens | MODELS[name] | changes, tokenizer, folder)
 
 
 def go_deep(names: list[str], tokenizer: Path) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -12,15 +13,27 @@ import urllib.request
 from collections.abc import Iterator
 from pathlib import Path
 
+from benchmark import profiled
+
 START_SECONDS = 900
-STAND_IN = """
-import sys
-from radixserve.server.launch import ServerOptions, serve
-serve(sys.argv[1], ServerOptions(port=int(sys.argv[2])), "benchmark.stand_in")
+OURS = {
+    "radixserve": [],
+    "no-cache": ["--disable-radix-cache"],
+    "int8": ["--quantization", "int8"],
+    "avx2": ["--kernels", "avx2"],
+}
+# Our command line, with the scheduler process that the first word names.
+WITH_SCHEDULER = """
+import functools, sys
+from radixserve import cli
+cli.serve = functools.partial(cli.serve, scheduler_module=sys.argv.pop(1))
+cli.main()
 """
 
 
-def _command(name: str, model: Path, peers: Path, port: int) -> tuple[list[object], dict[str, object]]:
+def _command(
+    name: str, model: Path, peers: Path, port: int, profile: Path | None
+) -> tuple[list[object], dict[str, object]]:
     if name == "vllm":
         command = [
             peers / "vllm/bin/vllm",
@@ -47,10 +60,12 @@ def _command(name: str, model: Path, peers: Path, port: int) -> tuple[list[objec
         consent.write_text("0")
         script = Path(__file__).parent / "peers/openvino_http.py"
         return [peers / "openvino/bin/python", script, peers / "model.gguf", port], {"HOME": peers / "home"}
-    if name == "stand-in":
-        return [sys.executable, "-c", STAND_IN, model, port], {"PYTHONPATH": Path(__file__).parents[1]}
-    flags = ["--disable-radix-cache"] if name == "no-cache" else []
-    return [sys.executable, "-m", "radixserve", "serve", model, "--port", port, *flags], {}
+    words = ["serve", model, "--port", port, *OURS.get(name, [])]
+    if name != "stand-in" and not profile:
+        return [sys.executable, "-m", "radixserve", *words], {}
+    scheduler = "benchmark.profiled" if profile else "benchmark.stand_in"
+    settings = {"PYTHONPATH": Path(__file__).parents[1], profiled.VARIABLE: profile}
+    return [sys.executable, "-c", WITH_SCHEDULER, scheduler, *words], settings
 
 
 def _answers(url: str) -> bool:
@@ -61,17 +76,32 @@ def _answers(url: str) -> bool:
         return False
 
 
+def peak_megabytes(pid: int) -> float:
+    """The peak resident sizes of a process and all below it, added."""
+    children = " ".join(file.read_text() for file in Path(f"/proc/{pid}/task").glob("*/children"))
+    (kibibytes,) = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text()) or [0]
+    return int(kibibytes) * 1024 / 1e6 + sum(peak_megabytes(int(child)) for child in children.split())
+
+
 @contextlib.contextmanager
 def running(name: str, model: Path, peers: Path, *flags: str) -> Iterator[str]:
-    """The URL of a server that is ready, until the block ends."""
+    with started(name, model, peers, *flags) as (url, _):
+        yield url
+
+
+@contextlib.contextmanager
+def started(
+    name: str, model: Path, peers: Path, *flags: str, profile: Path | None = None
+) -> Iterator[tuple[str, int]]:
+    """The URL and process id of a server that is ready, until the block ends."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command, settings = _command(name, model, peers, port)
+    command, settings = _command(name, model, peers, port, profile)
     env = {
         key: str(value)
         for key, value in {**os.environ, "DO_NOT_TRACK": 1, "HF_HUB_OFFLINE": 1, **settings}.items()
     }
-    url, started = f"http://127.0.0.1:{port}", time.monotonic()
+    url, began = f"http://127.0.0.1:{port}", time.monotonic()
     with (
         tempfile.TemporaryFile("w+") as log,
         subprocess.Popen(
@@ -80,12 +110,12 @@ def running(name: str, model: Path, peers: Path, *flags: str) -> Iterator[str]:
     ):
         try:
             while not _answers(url):
-                if process.poll() is not None or time.monotonic() - started > START_SECONDS:
+                if process.poll() is not None or time.monotonic() - began > START_SECONDS:
                     log.seek(0)
                     raise SystemExit(f"{name} did not start:\n{log.read()[-4000:]}")
                 time.sleep(0.1)
-            print(f"{name}: ready in {time.monotonic() - started:.1f} s", file=sys.stderr)
-            yield url
+            print(f"{name}: ready in {time.monotonic() - began:.1f} s", file=sys.stderr)
+            yield url, process.pid
         finally:
             process.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):

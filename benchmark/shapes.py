@@ -1,5 +1,8 @@
 """The shapes of published models, for timing with dummy weights where there is no network."""
 
+import json
+import shutil
+from pathlib import Path
 from typing import Any
 
 _FIELDS = (
@@ -69,3 +72,40 @@ SHAPES["Qwen3.5-35B-A3B"] = {
         "max_position_embeddings": 262_144,
     },
 }
+
+# Those that two cores can serve.
+CPU_SHAPES = {
+    "Qwen3-0.6B": SHAPES["Qwen3-0.6B"],
+    "Qwen3.5-0.8B": {
+        "model_type": "qwen3_5",
+        "architectures": ["Qwen3_5ForConditionalGeneration"],
+        "tie_word_embeddings": True,
+        "text_config": {
+            "model_type": "qwen3_5_text",
+            **dict(zip(_FIELDS, (1024, 3584, 24, 8, 2, 256, 248_320, 262_144, True), strict=True)),
+            "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 6,
+            "linear_num_key_heads": 16,
+            "linear_num_value_heads": 16,
+            "linear_key_head_dim": 128,
+            "linear_value_head_dim": 128,
+            "linear_conv_kernel_dim": 4,
+        },
+    },
+    # Qwen3-30B-A3B's layers at half their width and a quarter of their experts: 0.6B weights, 0.2B active.
+    "small-moe": {
+        "model_type": "qwen3_moe",
+        "architectures": ["Qwen3MoeForCausalLM"],
+        **dict(zip(_FIELDS, (1024, 3072, 12, 16, 2, 128, 49_152, 40_960, True), strict=True)),
+        "num_experts": 32,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 384,
+        "norm_topk_prob": True,
+    },
+}
+
+
+def write_shape(config: dict[str, Any], tokenizer: Path, folder: Path) -> None:
+    """A model's folder with no weights, and another model's tokenizer."""
+    for file in tokenizer.glob("tokenizer*.json"):
+        shutil.copy(file, folder)
+    (folder / "config.json").write_text(json.dumps(config))

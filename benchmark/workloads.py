@@ -2,12 +2,13 @@
 
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import chain, pairwise
 from typing import NamedTuple
 
-from benchmark.client import complete
+from benchmark.client import chunks, complete
 from benchmark.dataset import Problem, shots
 
 
@@ -53,26 +54,53 @@ WORKLOADS: dict[str, Callable[[list[Problem]], Workload]] = {
 }
 
 
+class Turn(NamedTuple):
+    prompt: str
+    answer: str
+    computed: int = 0  # prompt tokens, if it was not streamed
+    times: Sequence[float] = ()  # if it was: of the request, then of each chunk
+
+
 class Run(NamedTuple):
     seconds: float
-    computed: int  # prompt tokens
+    tokens: int  # written in each turn
+    conversations: list[list[Turn]]
+
+    @property
+    def computed(self) -> int:
+        return sum(turn.computed for turn in chain(*self.conversations))
+
+    @property
+    def waits(self) -> list[float]:
+        return [turn.times[1] - turn.times[0] for turn in chain(*self.conversations)]
+
+    @property
+    def gaps(self) -> list[float]:
+        return [b - a for turn in chain(*self.conversations) for a, b in pairwise(turn.times[1:])]
 
 
-def run_workload(url: str, workload: Workload) -> Run:
-    def converse(turns: list[str]) -> int:
-        history, computed = "", 0
-        for turn in turns:
-            reply = complete(url, history + turn, max_tokens=workload.tokens, ignore_eos=True)
-            if (written := reply["usage"]["completion_tokens"]) != workload.tokens:
-                raise SystemExit(f"The server wrote {written} tokens, not {workload.tokens}.")
-            history += turn + reply["choices"][0]["text"]
-            usage = reply["usage"]
-            computed += usage["prompt_tokens"] - (usage.get("prompt_tokens_details") or {}).get(
-                "cached_tokens", 0
-            )
-        return computed
+def _ask(url: str, prompt: str, tokens: int, stream: bool) -> Turn:
+    if stream:
+        sent = time.perf_counter()
+        times, texts = zip(*chunks(url, prompt, max_tokens=tokens, ignore_eos=True), strict=True)
+        return Turn(prompt, "".join(texts), times=[sent, *times[:tokens]])
+    reply = complete(url, prompt, max_tokens=tokens, ignore_eos=True)
+    usage = reply["usage"]
+    if usage["completion_tokens"] != tokens:
+        raise SystemExit(f"The server wrote {usage['completion_tokens']} tokens, not {tokens}.")
+    cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
+    return Turn(prompt, reply["choices"][0]["text"], usage.get("prompt_tokens", 0) - cached)
+
+
+def run_workload(url: str, workload: Workload, stream: bool = False) -> Run:
+    def converse(texts: list[str]) -> list[Turn]:
+        history, turns = "", []
+        for text in texts:
+            turns.append(turn := _ask(url, history + text, workload.tokens, stream))
+            history += text + turn.answer
+        return turns
 
     started = time.perf_counter()
     with ThreadPoolExecutor(len(workload.conversations)) as pool:
-        computed = sum(pool.map(converse, workload.conversations))
-    return Run(time.perf_counter() - started, computed)
+        conversations = list(pool.map(converse, workload.conversations))
+    return Run(time.perf_counter() - started, workload.tokens, conversations)

@@ -82,9 +82,12 @@ class Engine:
         ops = select_ops(
             o.device, o.dtype, o.kernels, o.threads, o.attention_backend, not o.disable_cuda_graph
         )
-        self._ops, self.asynchronous = ops, ops.asynchronous
+        self.ops, self.asynchronous = ops, ops.asynchronous
         self.prefill_tokens = prefill_tokens or ops.prefill_tokens
-        parts, tokens = Parts(ops), self.prefill_tokens + sequences
+        int8 = o.quantization == "int8"
+        if int8 and not ops.multiplies_int8:
+            raise LoadError(f"--quantization int8 needs the CPU's native kernels, not {ops.name}. Leave it out.")
+        parts, tokens = Parts(ops, int8=int8), self.prefill_tokens + sequences
         self._model = Decoder(parts, self.config)
         sizes = pool_sizes(parts, options, tokens * self._model.activations, self.prefill_tokens)
         windows = (layer.heads for layer in parts.attention if layer.heads.window)
@@ -109,15 +112,15 @@ class Engine:
         batch, chosen = step.batch, []
         if len(batch.token_ids):
             if batch.token_ids.min() < 0:
-                batch = self._ops.fill_in(batch, torch.cat([run.on_device for run in self._last.chosen]))
+                batch = self.ops.fill_in(batch, torch.cat([run.on_device for run in self._last.chosen]))
             hidden = self._forward(batch)
             if step.guides:
                 # They need the last step's tokens. The device has this forward pass to go on with while
                 # the host waits for those, and computes masks from them.
                 self._last.tell_guides()
-            chosen = choose(self._ops, self._model.logits, hidden, step, self.grammars)
+            chosen = choose(self.ops, self._model.logits, hidden, step, self.grammars)
         self._last = Pending(
-            chosen, [order.id for order in step.orders], self._ops.fence(), dict(step.guides)
+            chosen, [order.id for order in step.orders], self.ops.fence(), dict(step.guides)
         )
         return self._last
 

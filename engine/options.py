@@ -29,6 +29,9 @@ class EngineOptions:
     dtype: str = option(
         "auto", "of weights and cache; auto is bfloat16", choices=("auto", "bfloat16", "float32")
     )
+    quantization: str = option(
+        "auto", "int8 rounds 16-bit weights as they load; auto keeps them", choices=("auto", "int8")
+    )
     load_format: str = option(
         "auto", "dummy makes random weights, for timing", choices=("auto", "safetensors", "dummy")
     )
@@ -48,7 +51,7 @@ class EngineOptions:
     kernels: str = option(
         "auto",
         "CPU kernels; auto is the fastest that the processor runs",
-        choices=("auto", "avx2", "avx512", "avx512_bf16", "neon", "reference"),
+        choices=("auto", "avx2", "avx2_vnni", "avx512", "avx512_vnni", "avx512_bf16", "neon", "reference"),
     )
     attention_backend: str = option(
         "auto", "on CUDA; auto is flashinfer where it is installed", choices=("auto", "flashinfer", "triton")

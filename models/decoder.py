@@ -54,12 +54,14 @@ class Decoder:
 
     def __init__(self, parts: Parts, c: ModelConfig) -> None:
         self.ops = ops = parts.ops
-        self.embedding = Linear(parts, c.hidden, [Source.whole("model.embed_tokens", c.vocab)])
+        table = Source.whole("model.embed_tokens", c.vocab)
+        self.embedding = Linear(parts, c.hidden, [table], exact=True)
         # Gemma was trained with this factor rounded as its weights are.
         self.embedding_scale = torch.tensor(c.embedding_scale, dtype=ops.dtype).item()
         self.blocks = [Block(parts, c, b, f"model.layers.{i}") for i, b in enumerate(c.blocks)]
         self.norm = RMSNorm(parts, c, "model.norm", c.hidden)
-        self.head = self.embedding if c.tied else Linear(parts, c.hidden, [Source.whole("lm_head", c.vocab)])
+        head = table if c.tied else Source.whole("lm_head", c.vocab)
+        self.head = self.embedding if c.tied and not parts.int8 else Linear(parts, c.hidden, [head])
         self.ropes = {block.rope: build_rope(block.rope, ops.device) for block in self.blocks if block.rope}
         widest = max(max(block.mixer.activations, block.mlp.activations) for block in self.blocks)
         self.activations = widest + 4 * c.hidden  # numbers alive at once, for each token

@@ -28,6 +28,7 @@ class Ops(ABC):
     device: torch.device
     dtype: torch.dtype  # of weights and slots
     asynchronous = False  # whether operations return before they are done
+    multiplies_int8 = False
     prefill_tokens = 256  # in a step: enough to reach full speed, and no more, since streams wait for them
     logit_rows = 96  # held at once: enough to hide reading the head
 
@@ -52,6 +53,12 @@ class Ops(ABC):
 
         Experts' weights and biases have one more axis in front. A quantized weight keeps its size.
         """
+
+    def pack_int8(
+        self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, activation: Activation = "silu"
+    ) -> Packed:
+        """As `pack`, but rounded to 8 bits, and so are the rows it multiplies. Only if `multiplies_int8`."""
+        raise NotImplementedError
 
     def slot_bytes(self, heads: Heads) -> int:
         """The size of one slot in one layer."""

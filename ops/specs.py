@@ -43,7 +43,7 @@ class Packed:
     outputs: int
     gated: bool
     activation: Activation = "silu"
-    encoding: Encoding | None = None
+    encoding: Encoding | Literal["int8"] | None = None
     scales: Tensor | None = None
 
 

@@ -46,7 +46,7 @@ class DeltaNet:
         ba = sources(ba=[ratio, ratio]) if d.grouped else sources(b=[ratio], a=[ratio])
         encoding, output = c.quantization.encoding, Source.whole(f"{name}.out_proj", c.hidden)
         self._qkvz = Linear(parts, c.hidden, qkvz, encoding(*(source.name for source in qkvz)))
-        self._ba = Linear(parts, c.hidden, ba)
+        self._ba = Linear(parts, c.hidden, ba, exact=True)
         self.output = Linear(parts, width, [output], encoding(output.name), columns=shard.span(width))
         self.size = 4 * (h.taps * h.channels + 2 * h.values + h.value_dim)
         # What the convolution and the recurrence hand on is float32, and so counts twice.

@@ -30,6 +30,7 @@ class Linear:
     """One product for several projections. With `activation`, the first half of its rows gate the rest.
 
     With only some of the `columns` it gives a partial sum, and the shard that has column 0 adds the bias.
+    An `exact` one is never rounded to int8.
     """
 
     packed: Packed
@@ -44,6 +45,7 @@ class Linear:
         columns: range | None = None,
         bias: bool = False,
         activation: Activation | None = None,
+        exact: bool = False,
     ) -> None:
         self._ops, self._inputs, self._sources, self._encoding = parts.ops, inputs, sources, encoding
         self._columns, self._activation = columns or range(inputs), activation
@@ -53,15 +55,19 @@ class Linear:
                 f"Shards would cut through the {encoding} groups of {sources[0].name}. Use fewer."
             )
         self.outputs = sum(len(source.rows) for source in sources)
-        row = matrices.row_bytes(len(self._columns), encoding, self._ops.dtype) + 4 * self._bias
+        self._int8 = parts.int8 and not (exact or encoding)
+        dtype = torch.int8 if self._int8 else self._ops.dtype
+        row = matrices.row_bytes(len(self._columns), encoding, dtype) + 4 * (self._bias + self._int8)
         self.size = self.outputs * row
         parts.loadable.append(self)
 
     def load(self, weights: Weights) -> None:
         matrix, bias = self._read_matrix(weights), self._read_bias(weights) if self._bias else None
-        self.packed = self._ops.pack(
-            matrix, bias, gated=bool(self._activation), activation=self._activation or "silu"
-        )
+        gated, activation = bool(self._activation), self._activation or "silu"
+        if self._int8:
+            self.packed = self._ops.pack_int8(matrices.plain(matrix), bias, gated=gated, activation=activation)
+        else:
+            self.packed = self._ops.pack(matrix, bias, gated=gated, activation=activation)
 
     def __call__(self, x: Tensor, *, norm: RMSNorm | None = None, residual: Tensor | None = None) -> Tensor:
         return self._ops.linear(x, self.packed, norm=norm.packed if norm else None, residual=residual)

@@ -72,7 +72,7 @@ class Mixture:
         router = [Source.whole(f"{name}.{m.router}", m.count)]
         if m.shared_gate:
             router.append(Source.whole(f"{name}.shared_expert_gate", 1))
-        self._router = Linear(parts, c.hidden, router, bias=m.expert.bias)
+        self._router = Linear(parts, c.hidden, router, bias=m.expert.bias, exact=True)
         self._shared = Mlp(parts, c, m.shared, f"{name}.shared_expert", norm) if m.shared else None
 
         name, width = f"{name}.experts", m.expert.width

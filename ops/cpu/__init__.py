@@ -34,6 +34,7 @@ def _matrix(packed: Packed) -> "_core._Matrix":
     return (
         packed.weight.data_ptr(),
         _address(packed.bias),
+        _address(packed.scales),
         packed.inputs,
         packed.outputs,
         encoding,
@@ -52,6 +53,8 @@ def _padded_dim(heads: Heads) -> int:
 
 
 class CpuOps(Ops):
+    multiplies_int8 = True
+
     def __init__(self, dtype: torch.dtype, instruction_set: str, threads: int) -> None:
         supported = _core.instruction_sets()
         if instruction_set == "auto" and supported:
@@ -62,10 +65,15 @@ class CpuOps(Ops):
         self.name = f"{instruction_set} kernels on {threads} threads"
         self.device, self.dtype = torch.device("cpu"), dtype
         if dtype == torch.float32:  # Quantized weights would otherwise have their rows rounded to bfloat16.
-            instruction_set = instruction_set.removesuffix("_bf16")
+            instruction_set = instruction_set.replace("_bf16", "_vnni")
         self._core = _core.Core(instruction_set, threads)
         self._packer = Packer(self._core, dtype)
         self._tape = Tape(self._core)
+
+    @property
+    def seconds(self) -> dict[str, float]:
+        """Spent so far in each kind of operation."""
+        return self._core.seconds
 
     def free_memory(self) -> int:
         return host.free_memory()
@@ -85,6 +93,14 @@ class CpuOps(Ops):
             strips = self._packer.quantized(weight, gated)
             return Packed(strips, bias, inputs, outputs, gated, activation, weight.encoding)
         return Packed(self._packer.dense(weight, gated), bias, inputs, outputs, gated, activation)
+
+    def pack_int8(
+        self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, activation: Activation = "silu"
+    ) -> Packed:
+        outputs, inputs = weight.shape[-2] // (1 + gated), weight.shape[-1]
+        panels, scales = self._packer.int8(weight, gated)
+        bias = None if bias is None else self._packer.bias(bias, gated)
+        return Packed(panels, bias, inputs, outputs, gated, activation, "int8", scales)
 
     def slot_bytes(self, heads: Heads) -> int:
         return 2 * heads.keys * _padded_dim(heads) * self.dtype.itemsize

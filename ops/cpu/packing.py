@@ -1,4 +1,4 @@
-"""Puts a weight into the panels that csrc/tile.h multiplies, or the strips of csrc/encodings.h."""
+"""Puts a weight into the panels of csrc/tile.h or csrc/int8.h, or the strips of csrc/encodings.h."""
 
 import torch
 from torch import Tensor
@@ -7,6 +7,8 @@ from torch.nn import functional
 from radixserve.ops.cpu import _core
 from radixserve.ops.cpu.memory import Arena
 from radixserve.ops.specs import Quantized
+
+ROUNDED_ROWS = 4096  # at a time, since they pass through float32
 
 
 def _by_panel(matrix: Tensor, columns: int, per_word: int, gated: bool) -> Tensor:
@@ -41,6 +43,23 @@ class Packer:
                 packed = self._arena.zeros((len(matrices), *panels.shape), self._dtype)
             packed[expert] = panels
         return packed
+
+    def int8(self, weight: Tensor, gated: bool) -> tuple[Tensor, Tensor]:
+        """The panels, and each column's scale."""
+        matrices, columns = _by_expert(weight), self._core.panel_columns
+        scales = torch.maximum(matrices.amax(-1), -matrices.amin(-1)).float().clamp_min(1e-30) / 127
+        padding = -weight.shape[-1] % (2 * columns)
+        for expert, matrix in enumerate(matrices):
+            rounded = torch.zeros(len(matrix), matrix.shape[1] + padding, dtype=torch.uint8)
+            for first in range(0, len(matrix), ROUNDED_ROWS):
+                rows = slice(first, first + ROUNDED_ROWS)
+                rounded[rows, : matrix.shape[1]] = (matrix[rows] / scales[expert, rows, None]).round_() + 128
+            by_lane = rounded.view(len(rounded), -1, 4, columns // 2).mT.flatten(1)
+            panels = _by_panel(by_lane, columns, 4, gated)
+            if expert == 0:
+                packed = self._arena.zeros((len(matrices), *panels.shape), torch.uint8)
+            packed[expert] = panels
+        return packed, self.bias(scales, gated)
 
     def quantized(self, weight: Quantized, gated: bool) -> Tensor:
         (rows, inputs), encoding = weight.shape[-2:], _core.Encoding[weight.encoding]

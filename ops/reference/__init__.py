@@ -29,7 +29,7 @@ def _normed(x: Tensor, norm: Norm | None) -> Tensor:
 
 def _product(x: Tensor, packed: Packed, expert: int | slice = slice(None)) -> Tensor:
     weight = packed.weight[expert]
-    if packed.encoding and packed.scales is not None:
+    if packed.encoding in ("mxfp4", "fp8") and packed.scales is not None:
         weight = dequantize(Quantized(packed.encoding, weight, packed.scales[expert]))
     y = functional.linear(x, weight.float(), None if packed.bias is None else packed.bias[expert])
     if not packed.gated:

@@ -1,10 +1,13 @@
 // The Python module. Buffers arrive as addresses: ops/cpu owns them and keeps them alive.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <chrono>
 #include <functional>
+#include <map>
 #include <stdexcept>
 
 #include "dispatch.h"
@@ -29,6 +32,7 @@ struct Core {
 
   const Kernels* kernels = nullptr;
   Threads threads;
+  std::map<std::string, double> seconds;  // spent in each kind of operation
 };
 
 // A list of operations, run with no Python in between.
@@ -37,12 +41,16 @@ struct Program {
   std::vector<std::function<void()>> operations;
 
   template <class Args>
-  void add(void (*Kernels::*kernel)(Threads&, const Args&), const Args& args) {
-    operations.push_back([=, core = core] { (core->kernels->*kernel)(core->threads, args); });
+  void add(const std::string& name, void (*Kernels::*kernel)(Threads&, const Args&), const Args& args) {
+    operations.push_back([=, core = core, &seconds = core->seconds[name]] {
+      const auto start = std::chrono::steady_clock::now();
+      (core->kernels->*kernel)(core->threads, args);
+      seconds += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    });
   }
 };
 
-using MatrixTuple = std::tuple<uintptr_t, uintptr_t, int, int, Encoding, Activation>;
+using MatrixTuple = std::tuple<uintptr_t, uintptr_t, uintptr_t, int, int, Encoding, Activation>;
 using NormTuple = std::tuple<uintptr_t, float>;
 using DeltaHeadsTuple = std::tuple<int, int, int, int, int>;
 using HeadsTuple = std::tuple<int, int, int, int, bool, float, bool, float, int>;
@@ -53,8 +61,8 @@ Struct from(const Tuple& tuple) {
 }
 
 Matrix matrix(const MatrixTuple& tuple) {
-  const auto [panels, bias, inputs, outputs, encoding, activation] = tuple;
-  return {at<uint32_t>(panels), at(bias), inputs, outputs, encoding, activation};
+  const auto [panels, bias, scales, inputs, outputs, encoding, activation] = tuple;
+  return {at<uint32_t>(panels), at(bias), at(scales), inputs, outputs, encoding, activation};
 }
 
 Norm norm(const NormTuple& tuple) { return {at(std::get<0>(tuple)), std::get<1>(tuple)}; }
@@ -81,7 +89,8 @@ NB_MODULE(_core, m) {
       .value("float32", Encoding::kFloat32)
       .value("bfloat16", Encoding::kBfloat16)
       .value("mxfp4", Encoding::kMxfp4)
-      .value("fp8", Encoding::kFp8);
+      .value("fp8", Encoding::kFp8)
+      .value("int8", Encoding::kInt8);
   nb::enum_<Weighting>(m, "Weighting")
       .value("softmax", Weighting::kSoftmax)
       .value("renormalised", Weighting::kRenormalised)
@@ -90,6 +99,7 @@ NB_MODULE(_core, m) {
 
   nb::class_<Core>(m, "Core")
       .def(nb::init<const std::string&, int>())
+      .def_ro("seconds", &Core::seconds)
       .def_prop_ro("panel_columns", [](const Core& core) { return core.kernels->panel_columns; })
       .def_prop_ro("strip_columns", [](const Core& core) { return core.kernels->strip_columns; });
 
@@ -110,32 +120,34 @@ NB_MODULE(_core, m) {
       .def("pack",
            [](Program& p, uintptr_t data, uintptr_t scales, Encoding encoding, int inputs, int rows,
               bool gated, uintptr_t out) {
-             p.add(&Kernels::pack,
+             p.add("pack", &Kernels::pack,
                    {at<uint8_t>(data), at<void>(scales), encoding, inputs, rows, gated, at<uint32_t>(out)});
            })
       .def("embed", [](Program& p, const Input* token_ids, MatrixTuple table, float scale,
-                       uintptr_t out) { p.add(&Kernels::embed, {token_ids, matrix(table), scale, at(out)}); })
+                       uintptr_t out) { p.add("embed", &Kernels::embed, {token_ids, matrix(table), scale, at(out)}); })
       .def(
           "rotary",
           [](Program& p, const Input* positions, uintptr_t frequencies, int pairs, float scale,
-             uintptr_t out) { p.add(&Kernels::rotary, {positions, at(frequencies), pairs, scale, at(out)}); })
+             uintptr_t out) { p.add("rotary", &Kernels::rotary, {positions, at(frequencies), pairs, scale, at(out)}); })
       .def("gather", [](Program& p, const Input* rows, uintptr_t x, int width,
-                        uintptr_t out) { p.add(&Kernels::gather, {rows, at(x), width, at(out)}); })
+                        uintptr_t out) { p.add("gather", &Kernels::gather, {rows, at(x), width, at(out)}); })
       .def("linear",
            [](Program& p, const Input* rows, uintptr_t x, NormTuple x_norm, MatrixTuple weight,
               uintptr_t residual, uintptr_t out) {
-             p.add(&Kernels::linear, {rows, at(x), norm(x_norm), matrix(weight), at(residual), at(out)});
+             const Matrix w = matrix(weight);
+             const auto name = "linear, " + std::to_string(w.inputs) + " to " + std::to_string(w.outputs);
+             p.add(name, &Kernels::linear, {rows, at(x), norm(x_norm), w, at(residual), at(out)});
            })
       .def("add_normed",
            [](Program& p, const Input* rows, uintptr_t x, int width, NormTuple x_norm, uintptr_t residual,
               uintptr_t out) {
-             p.add(&Kernels::add_normed, {rows, at(x), width, norm(x_norm), at(residual), at(out)});
+             p.add("add_normed", &Kernels::add_normed, {rows, at(x), width, norm(x_norm), at(residual), at(out)});
            })
       .def("experts",
            [](Program& p, const Input* rows, uintptr_t x, NormTuple x_norm, uintptr_t logits,
               int logit_columns, int count, int chosen, Weighting weighting, MatrixTuple gate_up,
               MatrixTuple down, uintptr_t shared, uintptr_t residual, uintptr_t out) {
-             p.add(&Kernels::experts,
+             p.add("experts", &Kernels::experts,
                    {rows, at(x), norm(x_norm), at(logits), logit_columns, count, chosen, weighting,
                     matrix(gate_up), matrix(down), at(shared), at(residual), at(out)});
            })
@@ -143,7 +155,7 @@ NB_MODULE(_core, m) {
            [](Program& p, const Input* positions, const Input* sequences, const Input* own,
               const Input* saves, uintptr_t qkvz, uintptr_t ba, DeltaHeadsTuple heads, uintptr_t convolution,
               uintptr_t rate, uintptr_t bias, NormTuple result_norm, uintptr_t store, uintptr_t out) {
-             p.add(&Kernels::delta_net,
+             p.add("delta_net", &Kernels::delta_net,
                    {positions, sequences, own, saves, at(qkvz), at(ba), from<DeltaHeads>(heads),
                     at(convolution), at(rate), at(bias), norm(result_norm), at(store), at(out)});
            })
@@ -152,7 +164,7 @@ NB_MODULE(_core, m) {
               bool all_queries, const Input* starts, const Input* slots, const Input* shared, uintptr_t qkv,
               uintptr_t rotary, int rotary_pairs, NormTuple query_norm, NormTuple key_norm, HeadsTuple heads,
               uintptr_t sinks, uintptr_t pool, bool bfloat16, uintptr_t out) {
-             p.add(&Kernels::attention,
+             p.add("attention", &Kernels::attention,
                    {positions, sequences, all_queries ? nullptr : queries, starts, slots, shared, at(qkv),
                     at(rotary), rotary_pairs, norm(query_norm), norm(key_norm), from<Heads>(heads), at(sinks),
                     at<uint32_t>(pool), bfloat16, at(out)});
@@ -160,12 +172,12 @@ NB_MODULE(_core, m) {
       .def("sample",
            [](Program& p, uintptr_t logits, int rows, int vocab, uintptr_t temperature, uintptr_t top_k,
               uintptr_t top_p, uintptr_t min_p, uintptr_t draws, uintptr_t out) {
-             p.add(&Kernels::sample, {at(logits), rows, vocab, at(temperature), at<int32_t>(top_k), at(top_p),
+             p.add("sample", &Kernels::sample, {at(logits), rows, vocab, at(temperature), at<int32_t>(top_k), at(top_p),
                                       at(min_p), at<double>(draws), at<int32_t>(out)});
            })
       .def("logprobs", [](Program& p, uintptr_t logits, int rows, int vocab, uintptr_t tokens, int top,
                           uintptr_t chosen, uintptr_t top_ids, uintptr_t top_values) {
-        p.add(&Kernels::logprobs, {at(logits), rows, vocab, at<int32_t>(tokens), top, at(chosen),
+        p.add("logprobs", &Kernels::logprobs, {at(logits), rows, vocab, at<int32_t>(tokens), top, at(chosen),
                                    at<int32_t>(top_ids), at(top_values)});
       });
 }

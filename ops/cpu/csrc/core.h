@@ -30,7 +30,7 @@ struct Input {
 
 // As in ops/specs.py. With any but kNone, each panel is half gates, half the values that they scale.
 enum class Activation { kNone, kSilu, kGelu, kClamped };
-enum class Encoding { kFloat32, kBfloat16, kMxfp4, kFp8 };
+enum class Encoding { kFloat32, kBfloat16, kMxfp4, kFp8, kInt8 };
 enum class Weighting { kSoftmax, kRenormalised, kSigmoid };
 
 // The inputs that share a scale in mxfp4, and in fp8. Both are padded with zeros to whole groups.
@@ -44,10 +44,10 @@ constexpr int column_bytes(Encoding encoding, int inputs) {
 
 // A weight in panels: [panels, words, panel columns] of 32-bit words. A word is one float32, or
 // two bfloat16 from neighbouring inputs. Words are padded with zeros to whole steps.
-// encodings.h has the quantized layouts. Experts' weights follow each other, and so do their biases.
+// int8.h and encodings.h have the other layouts. Experts' weights follow each other, and so do their biases.
 struct Matrix {
   const uint32_t* panels;
-  const float* bias;  // in the panels' column order, or null
+  const float *bias, *scales;  // in the panels' column order, or null. Only int8 has scales.
   int inputs, outputs;
   Encoding encoding;
   Activation activation;

@@ -12,12 +12,13 @@ class Mixture {
  public:
   explicit Mixture(const ExpertsArgs& args) : a(args) {}
 
+  template <bool kVnni>
   void run(Threads& threads) {
     threads.for_each(tokens_, [&](int token) { route(token); });
     sort_rows();
     float* const inner = scratch<float, Mixture>(size_t(rows_) * (a.gate_up.outputs + width_));
     float* const results = inner + size_t(rows_) * a.gate_up.outputs;
-    with_linear(a.gate_up, rows_, nullptr, inner, [&](const auto& gate_up) {
+    with_linear<kVnni>(a.gate_up, rows_, nullptr, inner, [&](const auto& gate_up) {
       threads.for_each(tokens_, [&](int token) {
         const NormedRow x(a.x + size_t(token) * width_, width_, a.norm);
         for (const Choice& choice : choices(token))
@@ -25,7 +26,7 @@ class Mixture {
       });
       gate_up.multiply_blocks(threads, blocks_);
     });
-    with_linear(a.down, rows_, nullptr, results, [&](const auto& down) {
+    with_linear<kVnni>(a.down, rows_, nullptr, results, [&](const auto& down) {
       down.prepare_all(threads, inner, {});
       down.multiply_blocks(threads, blocks_);
     });
@@ -101,6 +102,7 @@ class Mixture {
   std::vector<RowBlock> blocks_;
 };
 
-inline void experts(Threads& threads, const ExpertsArgs& a) { Mixture(a).run(threads); }
+template <bool kVnni>
+void experts(Threads& threads, const ExpertsArgs& a) { Mixture(a).run<kVnni>(threads); }
 
 }  // namespace radixserve::ISA

@@ -8,7 +8,14 @@
 
 namespace radixserve::ISA {
 
-extern const Kernels kernels{kPanel,     kStrip,  pack,      embed,     rotary, gather,  linear,
-                             add_normed, experts, delta_net, attention, sample, logprobs};
+template <bool kVnni>
+constexpr Kernels kTable{kPanel,     kStrip,         pack,      embed,     rotary, gather,  linear<kVnni>,
+                         add_normed, experts<kVnni>, delta_net, attention, sample, logprobs};
+
+// Every processor that multiplies bfloat16 has VNNI.
+extern const Kernels kernels = kTable<kDotBf16>;
+#if defined(__x86_64__) && !defined(DOT_BF16)
+extern const Kernels with_vnni = kTable<true>;
+#endif
 
 }  // namespace radixserve::ISA

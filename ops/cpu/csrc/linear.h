@@ -4,6 +4,7 @@
 #include <span>
 
 #include "activation.h"
+#include "int8.h"
 #include "norm.h"
 #include "quantized.h"
 
@@ -42,9 +43,7 @@ struct Linear {
   uint32_t* const prepared = scratch<uint32_t, Linear>(rows * row_stride);
 
   void prepare(int row, const NormedRow& x, float scale = 1) const {
-    for (int i = 0; i < round_up(inputs, kGroupInputs); i += kPanel) {
-      F::store_row(prepared + row * row_stride, i, x.at(i) * scale, x.at(i + kLanes) * scale);
-    }
+    F::prepare(prepared + row * row_stride, [&](int i) ALWAYS_INLINE { return x.at(i) * scale; }, inputs);
   }
 
   void prepare_all(Threads& threads, const float* x, const Norm& norm) const {
@@ -69,10 +68,11 @@ struct Linear {
   }
 
   void finish(int expert, int row, int first, int count, const float* sums) const {
-    const float* bias = weight.bias ? weight.bias + size_t(expert) * panels * kPanel : nullptr;
     for (int panel = first; panel < first + count; ++panel, sums += kPanel) {
       Vec x = load(sums), y = load(sums + kLanes);
-      if (bias) x += load(bias + panel * kPanel), y += load(bias + panel * kPanel + kLanes);
+      const size_t at = (size_t(expert) * panels + panel) * kPanel;
+      if (F::kPerWord == 4) x *= load(weight.scales + at), y *= load(weight.scales + at + kLanes);
+      if (weight.bias) x += load(weight.bias + at), y += load(weight.bias + at + kLanes);
       if (gated) {
         write(row, panel * kLanes, activate(weight.activation, x, y));
       } else {
@@ -127,17 +127,19 @@ struct Linear {
   }
 };
 
-// Calls use(linear). Quantized weights decode to bfloat16, so their rows are prepared as for that.
-template <class Use>
+// Calls use(linear). MXFP4 and FP8 decode to bfloat16, so their rows are prepared as for that.
+template <bool kVnni, class Use>
 void with_linear(const Matrix& weight, int rows, const float* residual, float* out, const Use& use) {
   if (weight.encoding == Encoding::kFloat32) return use(Linear<Format<false>>{weight, rows, residual, out});
+  if (weight.encoding == Encoding::kInt8) return use(Linear<Int8<kVnni>>{weight, rows, residual, out});
   use(Linear<Format<true>>{weight, rows, residual, out});
 }
 
-inline void linear(Threads& threads, const LinearArgs& a) {
+template <bool kVnni>
+void linear(Threads& threads, const LinearArgs& a) {
   std::vector<RowBlock> blocks;
   cut_into_blocks(0, 0, a.rows->size, blocks);
-  with_linear(a.weight, a.rows->size, a.residual, a.out, [&](const auto& product) {
+  with_linear<kVnni>(a.weight, a.rows->size, a.residual, a.out, [&](const auto& product) {
     product.prepare_all(threads, a.x, a.norm);
     product.multiply_blocks(threads, blocks);
   });

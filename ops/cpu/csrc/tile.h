@@ -16,27 +16,6 @@ constexpr int kTilePanels = 4;
 // The columns of one task.
 constexpr int kStrip = kTilePanels * kPanel;
 
-// How weights, keys and values are stored, and the form in which rows are multiplied with them.
-template <bool kBf16>
-struct Format {
-  static constexpr int kPerWord = kBf16 ? 2 : 1;
-  static constexpr bool kDot = kBf16 && kDotBf16;
-
-  static constexpr int words(int values) { return ceil_div(values, kPerWord); }
-  // Rows stay float32, unless the processor multiplies bfloat16 directly.
-  static constexpr int row_words(int values) { return kDot ? words(values) : values; }
-
-  // Writes values [at, at + kPanel) of a row.
-  static INLINE void store_row(uint32_t* row, int at, Vec a, Vec b) {
-    if constexpr (kDot) {
-      store(row + at / 2, narrow(a, b));
-    } else {
-      store(row + at, a);
-      store(row + at + kLanes, b);
-    }
-  }
-};
-
 // sums = sums * fades + rows @ panels, or with no fades just the product.
 struct Product {
   const uint32_t* rows;
@@ -92,6 +71,38 @@ __attribute__((noinline)) void multiply_tile(const Product& p, int first, Fetch&
   unrolled<R * C>([&](auto i) ALWAYS_INLINE { store(home(i), sums[i]); });
 }
 
+// How weights, keys and values are stored, and the form in which rows are multiplied with them.
+template <bool kBf16>
+struct Format {
+  static constexpr int kPerWord = kBf16 ? 2 : 1;
+  static constexpr bool kDot = kBf16 && kDotBf16;
+
+  static constexpr int words(int values) { return ceil_div(values, kPerWord); }
+  // Rows stay float32, unless the processor multiplies bfloat16 directly.
+  static constexpr int row_words(int values) { return kDot ? words(values) : values; }
+
+  // Writes values [at, at + kPanel) of a row.
+  static INLINE void store_row(uint32_t* row, int at, Vec a, Vec b) {
+    if constexpr (kDot) {
+      store(row + at / 2, narrow(a, b));
+    } else {
+      store(row + at, a);
+      store(row + at + kLanes, b);
+    }
+  }
+
+  // Writes a whole row, of which row(i) gives the vector from value i on.
+  template <class Row>
+  static INLINE void prepare(uint32_t* to, const Row& row, int inputs) {
+    for (int i = 0; i < round_up(inputs, kGroupInputs); i += kPanel) store_row(to, i, row(i), row(i + kLanes));
+  }
+
+  template <int R, int P, class Fetch>
+  static INLINE void tile(const Product& p, int first, Fetch& fetch) {
+    multiply_tile<Format, R, P>(p, first, fetch);
+  }
+};
+
 constexpr int tile_panels(int rows, int accumulators = kAccumulators) {
   int panels = kTilePanels;
   while (2 * panels * rows > accumulators) panels /= 2;
@@ -101,7 +112,7 @@ constexpr int tile_panels(int rows, int accumulators = kAccumulators) {
 // R rows with panels [first, end), in the widest tiles that fit.
 template <class F, int R, int P = tile_panels(R), class Fetch>
 INLINE void multiply(const Product& p, Fetch& fetch, int end, int first = 0) {
-  for (; first + P <= end; first += P) multiply_tile<F, R, P>(p, first, fetch);
+  for (; first + P <= end; first += P) F::template tile<R, P>(p, first, fetch);
   if constexpr (P > 1) multiply<F, R, P / 2>(p, fetch, end, first);
 }
 

@@ -158,6 +158,49 @@ INLINE void accumulate(const uint32_t* x, Vec a, Vec b, Vec& sum_a, Vec& sum_b) 
 #endif
 }
 
+// Bytes 0 and 2 of each word, or 1 and 3, as unsigned 16-bit numbers.
+using Halves = uint16_t __attribute__((vector_size(4 * kLanes)));
+INLINE Words even_bytes(Words w) { return (Words)((Halves)w << 8 >> 8); }
+INLINE Words odd_bytes(Words w) { return (Words)((Halves)w >> 8); }
+
+// The dot product of each lane's two signed 16-bit numbers.
+INLINE Words dot_halves(Words a, Words b) {
+#if LANES == 16
+  return (Words)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+#elif LANES == 8
+  return (Words)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+#else
+  const int16x8_t x = (int16x8_t)a, y = (int16x8_t)b;
+  return (Words)vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
+#endif
+}
+
+// As `accumulate`, for dot_halves, or with kVnni for four signed bytes of *x and unsigned ones of a and b.
+// VNNI is written in assembly because a build that allows it may use it anywhere.
+template <bool kVnni>
+INLINE void accumulate_integers(const uint32_t* x, Words a, Words b, Words& sum_a, Words& sum_b) {
+  const Words v = *x + Words{};
+  const auto add = [&](Words& sum, Words w) ALWAYS_INLINE {
+    if constexpr (!kVnni) {
+      sum += dot_halves(v, w);
+#if LANES == 8
+      asm volatile("" : "+x"(sum));  // or GCC puts the additions off, and spills the products
+#endif
+    } else {
+#if defined(__AVX512F__)
+      asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(v));
+#elif LANES == 8
+      asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(w), "x"(v));
+#else
+      using Signed = int16_t __attribute__((vector_size(4 * kLanes)));
+      sum += dot_halves((Words)((Signed)(v << 8) >> 8), even_bytes(w)) +
+             dot_halves((Words)((Signed)v >> 8), odd_bytes(w));
+#endif
+    }
+  };
+  add(sum_a, a), add(sum_b, b);
+}
+
 // Lane i of the result is lane pick(i) of a followed by b.
 template <auto pick, class V, int... I>
 INLINE V shuffle(V a, V b, std::integer_sequence<int, I...>) {

@@ -37,7 +37,7 @@ __attribute__((noinline)) inline __m512 dpbf16(__m512 sum, __m512bh a, __m512bh 
   return fmadd((__m512)(x << 16), (__m512)(y << 16), sum);
 }
 
-// These four work within each 16 bytes, so two halves make the whole.
+// These work within each 16 bytes, so two halves make the whole.
 #define BY_HALVES(name)                                                                         \
   __attribute__((noinline)) inline __m512i name(__m512i a, __m512i b) {                         \
     return (__m512i)by_halves((__m512)a, (__m512)b, (__m512)b, [](__m256 x, __m256 y, __m256) { \
@@ -48,6 +48,7 @@ BY_HALVES(shuffle_epi8)
 BY_HALVES(unpacklo_epi8)
 BY_HALVES(unpackhi_epi8)
 BY_HALVES(subs_epu16)
+BY_HALVES(madd_epi16)
 
 }  // namespace emulated
 
@@ -61,4 +62,5 @@ BY_HALVES(subs_epu16)
 #define _mm512_unpacklo_epi8 emulated::unpacklo_epi8
 #define _mm512_unpackhi_epi8 emulated::unpackhi_epi8
 #define _mm512_subs_epu16 emulated::subs_epu16
+#define _mm512_madd_epi16 emulated::madd_epi16
 #define __builtin_cpu_supports(feature) true

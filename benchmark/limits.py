@@ -1,0 +1,108 @@
+"""The least time that a workload could take on this machine.
+
+Each step costs the longer of its arithmetic and its memory traffic. A turn's prompts take one step, in
+which a shared prefix is computed once, and every later step reads a shared prefix once.
+"""
+
+import json
+import os
+import subprocess
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmark.workloads import Turn
+from radixserve.models.description import AttentionConfig, MlpConfig, ModelConfig
+from radixserve.ops.host import usable_cores
+
+Peaks = dict[str, float]  # operations a second in each precision that the processor has, and "memory" bytes
+
+
+def measure_peaks(avx2: bool = False) -> Peaks:
+    target = ["-mavx2", "-mfma"] if avx2 else ["-march=native"]
+    with tempfile.TemporaryDirectory() as folder:
+        program, source = f"{folder}/peaks", Path(__file__).with_name("peaks.cpp")
+        compiler = os.environ.get("CXX", "c++")
+        subprocess.run([compiler, "-std=c++20", "-O2", "-pthread", *target, source, "-o", program], check=True)
+        return json.loads(subprocess.check_output([program, str(usable_cores())]))
+
+
+@dataclass
+class Costs:
+    """A model's layers, summed. Products are counted in weights, each two operations a row."""
+
+    head: int
+    dense: int = 0
+    experts: int = 0  # all of them
+    chosen: float = 0  # the share of experts that a token goes to
+    pair: int = 0  # operations for a query and a key
+    slot: int = 0  # bytes
+    state: int = 0  # numbers
+
+    @staticmethod
+    def of(c: ModelConfig) -> "Costs | None":
+        """None for what this estimate leaves out: windows, and quantized checkpoints."""
+        costs = Costs(c.hidden * c.vocab)
+        for block in c.blocks:
+            m, mlp = block.mixer, block.mlp
+            if c.quantization.method or (isinstance(m, AttentionConfig) and m.window):
+                return None
+            if isinstance(m, AttentionConfig):
+                costs.dense += c.hidden * m.dim * (m.queries * (2 + m.gated) + 2 * m.keys)
+                costs.pair += 4 * m.queries * m.dim
+                costs.slot += 4 * m.keys * m.dim
+            else:
+                costs.dense += c.hidden * (2 * m.keys * m.key_dim + m.values * (3 * m.value_dim + 2))
+                costs.state += m.values * m.key_dim * m.value_dim
+            if isinstance(mlp, MlpConfig):
+                costs.dense += 3 * c.hidden * mlp.width
+            else:
+                costs.dense += c.hidden * (mlp.count + 3 * (mlp.shared.width if mlp.shared else 0))
+                costs.experts += 3 * c.hidden * mlp.expert.width * mlp.count
+                costs.chosen = mlp.chosen / mlp.count
+        return costs
+
+
+# A token decays a state, recalls from it, updates it and reads it.
+STATE_OPERATIONS = 7
+
+
+@dataclass(frozen=True)
+class Limit:
+    costs: Costs
+    peaks: Peaks
+    int8: bool = False
+
+    def step(self, sequences: int, tokens: int, pairs: int, slots: int) -> float:
+        c, peaks = self.costs, self.peaks
+        half = peaks.get("bfloat16", peaks["float32"])
+        products = 2 * (tokens * (c.dense + c.chosen * c.experts) + sequences * c.head)
+        arithmetic = (
+            products / (peaks.get("int8", 2 * peaks["float32"]) if self.int8 else half)
+            + pairs * c.pair / half
+            + tokens * c.state * STATE_OPERATIONS / peaks["float32"]
+        )
+        weights = c.head + c.dense + c.experts * (1 - (1 - c.chosen) ** tokens)
+        traffic = weights * (1 if self.int8 else 2) + slots * c.slot + sequences * c.state * 2 * 4
+        return max(arithmetic, traffic / peaks["memory"])
+
+    def seconds(self, conversations: list[list[Turn]], tokens: int, encode: Callable[[str], list[int]]) -> float:
+        """For conversations that ran together, and wrote `tokens` in each turn."""
+        tree: dict[tuple[int, int], int] = {}
+        total, count, written = 0.0, len(conversations), [range(0)] * len(conversations)
+        for turns in zip(*conversations, strict=True):
+            computed = pairs = lengths = 0
+            read = set()
+            for i, turn in enumerate(turns):
+                prompt, node = encode(turn.prompt), -1
+                for position, token in enumerate(prompt):
+                    if (node, token) not in tree and position not in written[i]:
+                        computed, pairs = computed + 1, pairs + position + 1
+                    read.add(node := tree.setdefault((node, token), len(tree)))
+                lengths += len(prompt)
+                written[i] = range(len(prompt), len(prompt) + min(len(encode(turn.answer)), tokens - 1))
+            total += self.step(count, computed, pairs, len(read))
+            for step in range(1, tokens):
+                total += self.step(count, count, lengths + count * step, len(read) + count * step)
+        return total

@@ -1,0 +1,96 @@
+// The product in 8 bits. Weights have a scale for each column, and are stored with 128 added. Rows are
+// rounded as they are prepared, with a scale for each group of inputs, so that an outlier spoils few others.
+//
+// A group's sum is exact, and groups are added in ascending order, so no bit depends on the tile or on VNNI.
+#pragma once
+
+#include "tile.h"
+
+namespace radixserve::ISA {
+
+template <bool kVnni>
+struct Int8 {
+  static constexpr int kPerWord = 4;
+  // A span is four vectors of inputs. Its word j holds lane j of each, so that packing needs no shuffle.
+  static constexpr int kSpan = kPerWord * kLanes;
+  static constexpr int kGroupWords = std::min(kLanes, 8);
+  // Without VNNI, a row's word is two: its even bytes in 16 bits each, and its odd ones.
+  static constexpr int kParts = kVnni ? 1 : 2;
+  // A row's span ends with a vector in which each group has its scale, then what cancels the weights' 128.
+  static constexpr int kSpanWords = (kParts + 1) * kLanes;
+
+  static constexpr int words(int values) { return round_up(values, kSpan) / kPerWord; }
+  static constexpr int row_words(int values) { return ceil_div(values, kSpan) * kSpanWords; }
+
+  template <class Row>
+  static INLINE void prepare(uint32_t* to, const Row& row, int inputs) {
+    constexpr float kRounder = 0x1.8p23f;  // leaves round(x) in a sum's low bits
+    for (int at = 0; at < inputs; at += kSpan, to += kSpanWords) {
+      Vec x[kPerWord], peak = splat(1e-30f);
+      UNROLL for (int i = 0; i < kPerWord; ++i) {
+        x[i] = row(at + i * kLanes);
+        peak = max(peak, max(x[i], -x[i]));
+      }
+      peak = across<kGroupWords / 2>(peak, [](Vec a, Vec b) { return max(a, b); });
+      const Vec factor = 127 / peak;
+      Words q[kPerWord], sum{};
+      UNROLL for (int i = 0; i < kPerWord; ++i) {
+        sum += q[i] = (Words)fma(x[i], factor, splat(kRounder)) - (Words)splat(kRounder);
+      }
+      sum = (Words)across<kGroupWords / 2>((Vec)sum, [](Vec a, Vec b) { return (Vec)((Words)a + (Words)b); });
+      if constexpr (kVnni) {
+        store(to, (q[0] & 255) | (q[1] & 255) << 8 | (q[2] & 255) << 16 | q[3] << 24);
+      } else {
+        store(to, join_firsts(q[0], q[2]));
+        store(to + kLanes, join_firsts(q[1], q[3]));
+      }
+      store(to + kParts * kLanes, lane_numbers() % 2 == 0 ? (Words)(peak * (1.f / 127)) : -sum << 7);
+    }
+  }
+
+  // As multiply_tile. The groups' sums take the registers, so their totals stay in memory.
+  template <int R, int P, class Fetch>
+  __attribute__((noinline)) static void tile(const Product& p, int first, Fetch& progress) {
+    constexpr int C = 2 * P;
+    Vec totals[R * C] = {};
+    const uint32_t *rows[R], *panels[P];
+    unrolled<R>([&](auto r) ALWAYS_INLINE { rows[r] = p.rows + r * p.row_stride; });
+    unrolled<P>([&](auto i) ALWAYS_INLINE { panels[i] = p.panels + (first + i) * p.panel_stride; });
+
+    Fetch fetch = progress;
+    for (int done = kGroupWords, words = p.words; done <= words; done += kGroupWords) {
+      Words sums[R * C];
+      unrolled<R * C>([&](auto i) ALWAYS_INLINE { sums[i] = rows[i / C][kParts * kLanes + 1] + Words{}; });
+      unrolled<kGroupWords * kParts * P>([&](auto i) ALWAYS_INLINE {
+        constexpr int word = i / P / kParts, part = i / P % kParts, panel = i % P;
+        if constexpr (part == 0 && word % kStepWords == panel) {
+          fetch.panel(panels[panel] + (word - panel) * kPanel);
+          if constexpr (panel == P - 1) fetch.step();
+        }
+        const auto column = [&](int c) ALWAYS_INLINE {
+          const Words v = load<Words>(afresh(panels[panel]) + word * kPanel + c * kLanes);
+          return kVnni ? v : part ? odd_bytes(v) : even_bytes(v);
+        };
+        const Words left = column(0), right = column(1);
+        unrolled<R>([&](auto r) ALWAYS_INLINE {
+          accumulate_integers<kVnni>(afresh(rows[r]) + part * kLanes + word, left, right,
+                                     sums[r * C + 2 * panel], sums[r * C + 2 * panel + 1]);
+        });
+      });
+      asm volatile("" : : "r"(totals) : "memory");
+      unrolled<R * C>([&](auto i) ALWAYS_INLINE {
+        const Vec scale = splat(load<float>(rows[i / C] + kParts * kLanes));
+        totals[i] = fma(__builtin_convertvector((Ints)sums[i], Vec), scale, totals[i]);
+      });
+      const int advance = done % kLanes ? kGroupWords : kGroupWords + kSpanWords - kLanes;
+      unrolled<R>([&](auto r) ALWAYS_INLINE { rows[r] += advance; });
+      unrolled<P>([&](auto i) ALWAYS_INLINE { panels[i] += kGroupWords * kPanel; });
+    }
+    progress = fetch;
+    unrolled<R * C>([&](auto i) ALWAYS_INLINE {
+      store(p.sums + i / C * p.sum_stride + first * kPanel + i % C * kLanes, totals[i]);
+    });
+  }
+};
+
+}  // namespace radixserve::ISA
