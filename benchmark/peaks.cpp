@@ -7,6 +7,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <numeric>
 #include <thread>
 #include <vector>
 
@@ -19,22 +20,30 @@ constexpr int kBytes = 16, kSums = 24;
 #endif
 using Vec = float __attribute__((vector_size(kBytes)));
 
-constexpr int kTries = 12;
-constexpr long kTurns = 5'000'000;
+// Like a workload's time, a rate is the best of a few runs, each too long to be a lucky burst.
+constexpr int kTries = 3;
+constexpr std::chrono::duration<double> kRun(0.5);
+constexpr long kTurns = 1'000'000;
 // Far more than any cache holds.
 constexpr size_t kMemory = size_t{1} << 30;
 
-// The highest rate at which all threads together get through `amount` each.
+// The rate of all threads together, if each call of work(thread) gets through `amount`.
 template <class Work>
 double best_rate(int count, double amount, const Work& work) {
+  const auto now = std::chrono::steady_clock::now;
   double best = 0;
   for (int i = 0; i < kTries; ++i) {
-    const auto start = std::chrono::steady_clock::now();
+    std::vector<double> rates(count);
     std::vector<std::thread> threads;
-    for (int thread = 0; thread < count; ++thread) threads.emplace_back(work, thread);
+    for (int thread = 0; thread < count; ++thread) {
+      threads.emplace_back([&, thread, start = now()] {
+        int calls = 0;
+        for (; now() - start < kRun; ++calls) work(thread);
+        rates[thread] = calls * amount / std::chrono::duration<double>(now() - start).count();
+      });
+    }
     for (auto& thread : threads) thread.join();
-    const std::chrono::duration<double> took = std::chrono::steady_clock::now() - start;
-    best = std::max(best, count * amount / took.count());
+    best = std::max(best, std::reduce(rates.begin(), rates.end()));
   }
   return best;
 }
@@ -50,7 +59,7 @@ double best_rate(int count, double amount, const Work& work) {
     }                                                                                           \
   }))
 
-// Several streams at once keep more of memory's queues full than one does.
+// Some processors read fastest from one stream a core, and some from several.
 template <int kStreams>
 double read_rate(int threads, const char* memory) {
   const size_t length = kMemory / threads / kStreams / 4096 * 4096 - 4096 + 64 * 5;
@@ -81,7 +90,6 @@ int main(int, char** arguments) {
   char* memory = static_cast<char*>(std::aligned_alloc(2 << 20, kMemory));
   madvise(memory, kMemory, MADV_HUGEPAGE);
   std::memset(memory, 1, kMemory);
-  const double rates[] = {read_rate<1>(threads, memory), read_rate<4>(threads, memory),
-                          read_rate<8>(threads, memory)};
+  const double rates[] = {read_rate<1>(threads, memory), read_rate<4>(threads, memory)};
   std::printf("\"memory\": %g}\n", std::ranges::max(rates));
 }

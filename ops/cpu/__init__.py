@@ -52,6 +52,12 @@ def _padded_dim(heads: Heads) -> int:
     return heads.dim + -heads.dim % _core.HEAD_ALIGN
 
 
+def _place(slots: Tensor) -> tuple[Tensor, slice, Tensor]:
+    """As in csrc/pool.h."""
+    pages = slots.long() // _core.PAGE_SLOTS
+    return pages, slice(None), (slots + pages * (pages + 1) // 2) % _core.PAGE_SLOTS
+
+
 class CpuOps(Ops):
     multiplies_int8 = True
 
@@ -111,8 +117,7 @@ class CpuOps(Ops):
         return data.view(self.dtype).view(pages, heads.keys, _core.PAGE_SLOTS, -1)
 
     def copy_slots(self, store: Tensor, source: Tensor, target: Tensor) -> None:
-        page = _core.PAGE_SLOTS
-        store[target // page, :, target % page] = store[source // page, :, source % page]
+        store[_place(target)] = store[_place(source)]
 
     def allocate_states(self, heads: DeltaHeads, count: int) -> Tensor:
         data = memory.reserve(count * heads.state_size * torch.float32.itemsize)

@@ -1,4 +1,4 @@
-"""Puts a weight into the panels of csrc/tile.h or csrc/int8.h, or the strips of csrc/encodings.h."""
+"""Puts a weight into the bands of csrc/tile.h or csrc/int8.h, or the strips of csrc/encodings.h."""
 
 import torch
 from torch import Tensor
@@ -11,14 +11,15 @@ from radixserve.ops.specs import Quantized
 ROUNDED_ROWS = 4096  # at a time, since they pass through float32
 
 
-def _by_panel(matrix: Tensor, columns: int, per_word: int, gated: bool) -> Tensor:
-    """[outputs, inputs] as [panels, words, parts, columns of a part, per_word], padded with zeros."""
+def _in_bands(matrix: Tensor, panel: int, per_word: int, gated: bool) -> Tensor:
+    """[outputs, inputs] as [bands, words, 2 panels, parts, columns of a part, per_word], padded with zeros."""
     parts = matrix.reshape(2 if gated else 1, -1, matrix.shape[1])
-    columns //= len(parts)
-    padding = (0, -parts.shape[2] % (_core.STEP_WORDS * per_word), 0, -parts.shape[1] % columns)
+    columns = panel // len(parts)
+    padding = (0, -parts.shape[2] % (_core.STEP_WORDS * per_word), 0, -parts.shape[1] % (2 * columns))
     if any(padding):
         parts = functional.pad(parts, padding)
-    return parts.reshape(len(parts), -1, columns, parts.shape[2] // per_word, per_word).permute(1, 3, 0, 2, 4)
+    bands = parts.reshape(len(parts), -1, 2, columns, parts.shape[2] // per_word, per_word)
+    return bands.permute(1, 4, 2, 0, 3, 5)
 
 
 def _by_expert(weight: Tensor) -> Tensor:
@@ -33,19 +34,19 @@ class Packer:
 
     def bias(self, bias: Tensor, gated: bool) -> Tensor:
         rows = bias.reshape(-1, bias.shape[-1], 1)
-        return torch.stack([_by_panel(row, self._core.panel_columns, 1, gated)[:, 0] for row in rows]).float()
+        return torch.stack([_in_bands(row, self._core.panel_columns, 1, gated)[:, 0] for row in rows]).float()
 
     def dense(self, weight: Tensor, gated: bool) -> Tensor:
         matrices, columns, per_word = _by_expert(weight), self._core.panel_columns, 4 // self._dtype.itemsize
         for expert, matrix in enumerate(matrices):
-            panels = _by_panel(matrix, columns, per_word, gated)
+            bands = _in_bands(matrix, columns, per_word, gated)
             if expert == 0:
-                packed = self._arena.zeros((len(matrices), *panels.shape), self._dtype)
-            packed[expert] = panels
+                packed = self._arena.zeros((len(matrices), *bands.shape), self._dtype)
+            packed[expert] = bands
         return packed
 
     def int8(self, weight: Tensor, gated: bool) -> tuple[Tensor, Tensor]:
-        """The panels, and each column's scale."""
+        """The bands, and each column's scale."""
         matrices, columns = _by_expert(weight), self._core.panel_columns
         scales = torch.maximum(matrices.amax(-1), -matrices.amin(-1)).float().clamp_min(1e-30) / 127
         padding = -weight.shape[-1] % (2 * columns)
@@ -55,10 +56,10 @@ class Packer:
                 rows = slice(first, first + ROUNDED_ROWS)
                 rounded[rows, : matrix.shape[1]] = (matrix[rows] / scales[expert, rows, None]).round_() + 128
             by_lane = rounded.view(len(rounded), -1, 4, columns // 2).mT.flatten(1)
-            panels = _by_panel(by_lane, columns, 4, gated)
+            bands = _in_bands(by_lane, columns, 4, gated)
             if expert == 0:
-                packed = self._arena.zeros((len(matrices), *panels.shape), torch.uint8)
-            packed[expert] = panels
+                packed = self._arena.zeros((len(matrices), *bands.shape), torch.uint8)
+            packed[expert] = bands
         return packed, self.bias(scales, gated)
 
     def quantized(self, weight: Quantized, gated: bool) -> Tensor:

@@ -15,6 +15,9 @@ namespace radixserve::ISA {
 constexpr int kBlockKeys = 64;
 // Enough rows to make packing a block cheap, few enough that their sums stay in the second level.
 constexpr int kTaskRows = 192;
+// Weights are relative to a score that moves up only when another passes it by this many powers of two.
+// Most blocks then need neither their maximum across the lanes nor a rescaling of the sums.
+constexpr float kHeadroom = 16, kNoBase = -1e30f;
 
 // One key head, for a run of queries. A row is one query head of one query.
 template <class F>
@@ -26,14 +29,12 @@ class AttentionTask {
   void run() {
     begin_rows();
     const int visits = plan_visits();
-    const uint32_t* entries[kBlockKeys];
-    locate(visits_[0], entries);
+    const uint32_t* entries[2][kBlockKeys];
+    fetch_ = locate(visits_[0], entries[0]);
     for (int i = 0; i < visits; ++i) {
       const Visit& visit = visits_[i];
-      fetch_.finish();
-      pool_.pack_keys(entries, visit.keys, keys_);
-      pool_.pack_values(entries, visit.keys, values_, kValueStride);
-      if (i + 1 < visits) locate(visits_[i + 1], entries);
+      const FetchList rest = std::exchange(fetch_, i + 1 < visits ? locate(visits_[i + 1], entries[(i + 1) % 2]) : FetchList{});
+      pack(visit, entries[i % 2], rest);
       for_each_tile(visit.first * group_, visit.end * group_, [&]<int R>(int row) { attend<R>(visit, row); });
     }
     end_rows();
@@ -44,13 +45,14 @@ class AttentionTask {
   struct Visit {
     const int32_t* slots;
     int position, skipped, keys, first, end;
+    bool masked;  // whether any of them sees less than the whole block
   };
   struct Row {
-    Vec peak;              // the highest score so far, in each lane
-    Vec total;             // the softmax's denominator, spread over the lanes
+    float base;            // the score whose weight is 1
     int oldest, position;  // the first and the last key that it sees
   };
-  static constexpr size_t kValueStride = F::words(kBlockKeys) * kPanel;
+  static constexpr size_t kValueStride = F::words(kBlockKeys) * kBand;
+  static constexpr int kVectors = kBlockKeys / kLanes;
 
   int token(int query) const { return a.queries ? (*a.queries)[first_ + query] : first_ + query; }
   int position(int query) const { return rows_[query * group_].position; }
@@ -62,24 +64,26 @@ class AttentionTask {
     return h.chunked ? position / h.window * h.window : std::max(position + 1 - h.window, 0);
   }
 
-  void begin_rows() {
-    for (int row = 0; row < count_ * group_; ++row) {
-      const size_t t = token(row / group_), head = head_ * group_ + row % group_;
-      const RotatedHead q(a.qkv + t * h.width() + head * h.dim, h.dim, a.query_norm,
-                          a.rotary + t * 2 * a.rotary_pairs, a.rotary_pairs);
-      const int position = (*a.positions)[t];
+  const float* inputs(int query) const { return a.qkv + token(query) * h.width() + head_ * group_ * h.dim; }
+  float* outputs(int query) const { return a.out + (size_t(first_ + query) * h.queries + head_ * group_) * h.dim; }
+
+  __attribute__((noinline)) void begin_rows() {
+    const int dim = h.dim, pairs = a.rotary_pairs, width = width_;
+    for (int query = 0, row = 0; query < count_; ++query) {
+      prefetch(inputs(std::min(query + kTokensAhead, count_ - 1)), group_ * dim);
+      const int position = (*a.positions)[token(query)], oldest = oldest_seen_from(position);
+      const float *x = inputs(query), *angles = a.rotary + size_t(token(query)) * 2 * pairs;
       float scale = h.scale * kLog2E;
       if (h.growth) scale *= 1 + h.growth * std::log1p(float((position + 1) / h.growth_period));
-      for (int i = 0; i < width_; i += kPanel) {
-        F::store_row(queries_ + row * query_stride_, i, q.at(i) * scale, q.at(i + kLanes) * scale);
-      }
-      rows_[row] = {splat(-INFINITY), Vec{}, oldest_seen_from(position), position};
-      if (a.sinks) {
-        rows_[row].peak = splat(a.sinks[head] * kLog2E);
-        rows_[row].total[0] = 1;
+      for (int head = head_ * group_, end = head + group_; head < end; ++head, ++row, x += dim) {
+        const RotatedHead q(x, dim, a.query_norm, angles, pairs);
+        uint32_t* const to = queries_ + row * query_stride_;
+        for (int i = 0; i < width; i += kPanel) F::store_row(to, i, q.at(i) * scale, q.at(i + kLanes) * scale);
+        rows_[row] = {a.sinks ? a.sinks[head] * kLog2E : kNoBase, oldest, position};
+        totals_[row] = Vec{a.sinks ? 1.f : 0.f};
       }
     }
-    std::fill_n(sums_, count_ * group_ * width_, 0.f);
+    std::fill_n(sums_, count_ * group_ * width, 0.f);
   }
 
   // Whether a query has the same slots as the one before it, up to position `end`.
@@ -103,14 +107,16 @@ class AttentionTask {
         const int skipped = std::max(oldest(query) - start, 0);
         const int keys = std::min(kBlockKeys, position(query) + 1 - start);
         const int32_t* slots = a.slots->data + (*a.starts)[sequence(query)] + start;
+        const bool masked = skipped || keys < kBlockKeys;
         Visit* open = visits ? &visits_[visits - 1] : nullptr;
         if (open && open->position == start && open->end == query && shares(query, start + kBlockKeys)) {
           // A sequence may have no slots before its own window, so the one that sees furthest back leads.
           if (skipped < open->skipped) open->slots = slots, open->skipped = skipped;
           open->keys = std::max(open->keys, keys);
+          open->masked |= masked;
           ++open->end;
         } else {
-          visits_[visits++] = {slots, start, skipped, keys, query, query + 1};
+          visits_[visits++] = {slots, start, skipped, keys, query, query + 1, masked};
         }
       }
     }
@@ -118,75 +124,116 @@ class AttentionTask {
   }
 
   // Finds a block's entries, and lists them for fetching. Those left out repeat one, masked later.
-  void locate(const Visit& visit, const uint32_t** entries) {
+  FetchList locate(const Visit& visit, const uint32_t** entries) const {
     const Pool<F> pool = pool_;
-    const uint32_t** piece = pieces_;
-    for (int key = visit.skipped, keys = visit.keys, head = head_; key < keys; ++key) {
-      const uint32_t* entry = entries[key] = pool.entry(visit.slots[key], head);
-      for (int w = 0; w < 2 * pool.words; w += FetchList::kPieceWords) *piece++ = entry + w;
+    const int32_t* slots = visit.slots;
+    const int skipped = visit.skipped, keys = visit.keys, head = head_;
+    for (int key = skipped; key < keys; ++key) entries[key] = pool.entry(slots[key], head);
+    std::fill_n(entries, skipped, entries[skipped]);
+    std::fill(entries + keys, entries + kBlockKeys, entries[keys - 1]);
+    return {entries + skipped, entries + keys, 2 * pool.words};
+  }
+
+  // With few rows this waits for memory, so it keeps ahead of itself: through the `rest` of this block,
+  // and on into the next.
+  __attribute__((noinline)) void pack(const Visit& visit, const uint32_t* const* entries, FetchList rest) {
+    const Pool<F> pool = pool_;
+    const int count = visit.keys, ahead = ceil_div(kAheadWords, rest.words) + F::kPerWord;
+    uint32_t *const keys = keys_, *const values = values_;
+    FetchList following = fetch_;
+    for (int first = 0, asked = rest.next - entries; first < round_up(count, kPanel); first += kLanes) {
+      ROLLED for (int key = first; key < first + kLanes; key += F::kPerWord) {
+        for (; asked < std::min(key, count) + ahead; ++asked) {
+          if (asked < count) {
+            rest.fetch_one();
+          } else if (following.next != following.end) {
+            following.fetch_one();
+          }
+        }
+        pool.pack_values(entries + key, values + key / F::kPerWord * kBand, kValueStride);
+      }
+      pool.pack_keys(entries + first, keys + column_at(first, pool.words * kBand));
     }
-    fetch_ = {pieces_, piece};
-    std::fill_n(entries, visit.skipped, entries[visit.skipped]);
-    std::fill(entries + visit.keys, entries + kBlockKeys, entries[visit.keys - 1]);
+    fetch_.next = following.next;
   }
 
   // A masked key gets a weight of exactly 0, so it makes no difference whether a tile computes it.
   template <int R>
-  void attend(const Visit& visit, int first) {
-    constexpr int kVectors = kBlockKeys / kLanes;
-    Row* rows = rows_ + first;
-    int keys = 0;
-    for (int r = 0; r < R; ++r) keys = std::max(keys, rows[r].position + 1 - visit.position);
-    keys = std::min(keys, kBlockKeys);
+  __attribute__((noinline)) void attend(const Visit& visit, int first) {
+    const Row* rows = rows_ + first;
+    int keys = visit.masked ? 0 : kBlockKeys;
+    for (int r = 0; r < R && keys < kBlockKeys; ++r) {
+      keys = std::clamp(rows[r].position + 1 - visit.position, keys, kBlockKeys);
+    }
 
     Vec scores[R][kVectors];
-    multiply<F, R>({queries_ + first * query_stride_, query_stride_, keys_, size_t(pool_.words) * kPanel,
+    multiply<F, R>({queries_ + first * query_stride_, query_stride_, keys_, size_t(pool_.words) * kBand,
                     pool_.words, reinterpret_cast<float*>(scores), kBlockKeys},
                    fetch_, ceil_div(keys, kPanel));
+    if (visit.masked) {
+      for (int r = 0; r < R; ++r) mask(scores[r], rows[r].oldest - visit.position, rows[r].position - visit.position);
+    }
 
-    Vec fades[R];
-    for (int r = 0; r < R; ++r) {
-      const int visible = rows[r].position + 1 - visit.position;
-      for (int v = visible / kLanes; v < kVectors; ++v) {
-        const int left = visible - v * kLanes;
-        scores[r][v] = left <= 0 ? splat(-INFINITY) : lane_numbers() < left ? scores[r][v] : splat(-INFINITY);
-      }
-      for (int v = 0, hidden = rows[r].oldest - visit.position; hidden > 0; ++v, hidden -= kLanes) {
-        scores[r][v] = lane_numbers() < hidden ? splat(-INFINITY) : scores[r][v];
-      }
-      Vec peak = rows[r].peak;
-      UNROLL for (int v = 0; v < kVectors; ++v) peak = max(peak, scores[r][v]);
-      peak = max_across(peak);
-      fades[r] = exp2(rows[r].peak - peak);
-      rows[r].peak = peak;
+    bool passed = false;
+    for (int r = 0; r < R; ++r) passed |= any_above(highest(scores[r]) - rows[r].base, splat(kHeadroom));
+    if (passed) {
+      for (int r = 0; r < R; ++r) rebase(first + r, max_across(highest(scores[r]))[0]);
     }
 
     alignas(64) uint32_t weights[R][F::row_words(kBlockKeys)];
+    Vec* const totals = totals_ + first;
     for (int r = 0; r < R; ++r) {
-      const Vec peak = rows[r].peak;
-      Vec total = rows[r].total * fades[r];
+      const auto weight = [&, base = splat(rows[r].base)](int v) ALWAYS_INLINE {
+        return F::kDot ? rough_exp2(scores[r][v] - base) : exp2(scores[r][v] - base);
+      };
+      Vec total = totals[r];
       UNROLL for (int v = 0; v < kVectors; v += 2) {
-        const Vec x = exp2(scores[r][v] - peak), y = exp2(scores[r][v + 1] - peak);
+        const Vec x = weight(v), y = weight(v + 1);
         total += x + y;
         F::store_row(weights[r], v * kLanes, x, y);
       }
-      rows[r].total = total;
+      totals[r] = total;
     }
 
     multiply<F, R>({weights[0], F::row_words(kBlockKeys), values_, kValueStride, F::words(keys),
-                    sums_ + first * width_, size_t(width_), fades},
+                    sums_ + first * width_, size_t(width_), true},
                    fetch_, width_ / kPanel);
   }
 
-  void end_rows() const {
-    for (int row = 0; row < count_ * group_; ++row) {
-      const size_t query = first_ + row / group_, head = head_ * group_ + row % group_;
-      float* out = a.out + (query * h.queries + head) * h.dim;
-      const float* gates = a.qkv + token(row / group_) * h.width() + (h.queries + 2 * h.keys + head) * h.dim;
-      const Vec scale = 1 / sum_across(rows_[row].total);
-      for (int i = 0; i < h.dim; i += kLanes) {
-        const Vec v = load(sums_ + row * width_ + i) * scale;
-        store_first(out + i, h.gated ? gated(v, load_first(gates + i, h.dim - i)) : v, h.dim - i);
+  // Keeps keys [oldest, newest] of the block.
+  static INLINE void mask(Vec* scores, int oldest, int newest) {
+    UNROLL for (int v = 0; v < kVectors; ++v) {
+      const Ints key = lane_numbers() + v * kLanes;
+      scores[v] = (key >= oldest) & (key <= newest) ? scores[v] : splat(-INFINITY);
+    }
+  }
+
+  static INLINE Vec highest(const Vec* scores) {
+    Vec peak = scores[0];
+    UNROLL for (int v = 1; v < kVectors; ++v) peak = max(peak, scores[v]);
+    return peak;
+  }
+
+  INLINE void rebase(int row, float peak) {
+    if (!(peak - rows_[row].base > kHeadroom)) return;
+    const Vec fade = exp2(splat(std::exchange(rows_[row].base, peak) - peak));
+    totals_[row] *= fade;
+    for (float *sum = sums_ + row * width_, *end = sum + width_; sum < end; sum += kLanes) store(sum, load(sum) * fade);
+  }
+
+  __attribute__((noinline)) void end_rows() const {
+    const int dim = h.dim;
+    for (int query = 0, row = 0; query < count_; ++query) {
+      prefetch(outputs(std::min(query + kTokensAhead, count_ - 1)), group_ * dim);
+      const float* gates = h.gated ? inputs(query) + (h.queries + 2 * h.keys) * dim : nullptr;
+      float* const out = outputs(query);
+      for (int at = 0, end = group_ * dim; at < end; at += dim, ++row) {
+        const float* const sums = sums_ + row * width_;
+        const Vec scale = 1 / sum_across(totals_[row]);
+        for (int i = 0; i < dim; i += kLanes) {
+          const Vec v = load(sums + i) * scale;
+          store_first(out + at + i, gates ? gated(v, load_first(gates + at + i, dim - i)) : v, dim - i);
+        }
       }
     }
   }
@@ -198,12 +245,12 @@ class AttentionTask {
   const int group_ = h.queries / h.keys, width_ = pool_.width;
   const size_t query_stride_ = F::row_words(width_);
   Row* const rows_ = scratch<Row, Row>(count_ * group_);
+  Vec* const totals_ = scratch<Vec, Row>(count_ * group_);  // softmax's denominators, spread over the lanes
   float* const sums_ = scratch<float, Row>(count_ * group_ * width_);
   uint32_t* const queries_ = scratch<uint32_t, Row>(count_ * group_ * query_stride_);
-  uint32_t* const keys_ = scratch<uint32_t, Visit>(2 * kBlockKeys * pool_.words);
+  uint32_t* const keys_ = scratch<uint32_t, Visit>(2 * kBlockKeys * F::words(round_up(width_, kBand)));
   uint32_t* const values_ = keys_ + kBlockKeys * pool_.words;
   Visit* visits_ = nullptr;
-  const uint32_t* pieces_[kBlockKeys * 2 * kMaxHeadDim / FetchList::kPieceWords];
   FetchList fetch_;
 };
 
@@ -211,13 +258,20 @@ template <class F>
 void attention_in(Threads& threads, const AttentionArgs& a) {
   const Heads& h = a.heads;
   const Pool<F> pool{a.pool, h.keys, round_up(h.dim, kHeadAlign)};
-  threads.for_each(a.positions->size, [&](int token) {
-    const int slot = (*a.slots)[(*a.starts)[(*a.sequences)[token]] + (*a.positions)[token]];
-    const float* keys = a.qkv + token * h.width() + h.queries * h.dim;
-    const float* angles = a.rotary + size_t(token) * 2 * a.rotary_pairs;
-    for (int head = 0; head < h.keys; ++head) {
-      pool.write(slot, head, RotatedHead(keys + head * h.dim, h.dim, a.key_norm, angles, a.rotary_pairs),
-                 NormedRow(keys + (h.keys + head) * h.dim, h.dim, {}));
+  const auto slot = [&](int token) { return (*a.slots)[(*a.starts)[(*a.sequences)[token]] + (*a.positions)[token]]; };
+  const auto keys = [&](int token) { return a.qkv + token * h.width() + h.queries * h.dim; };
+  threads.for_each(ceil_div(a.positions->size, kTokensAhead), [&](int task) {
+    const int first = task * kTokensAhead, end = std::min(first + kTokensAhead, a.positions->size);
+    for (int token = first; token < end; ++token) {
+      prefetch(keys(token), 2 * h.keys * h.dim);
+      for (int head = 0; head < h.keys; ++head) prefetch(pool.entry(slot(token), head), 2 * pool.words);
+    }
+    for (int token = first; token < end; ++token) {
+      const float *key = keys(token), *angles = a.rotary + size_t(token) * 2 * a.rotary_pairs;
+      for (int head = 0; head < h.keys; ++head, key += h.dim) {
+        pool.write(slot(token), head, RotatedHead(key, h.dim, a.key_norm, angles, a.rotary_pairs),
+                   NormedRow(key + h.keys * h.dim, h.dim, {}));
+      }
     }
   });
 

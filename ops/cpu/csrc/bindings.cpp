@@ -6,6 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <chrono>
+#include <deque>
 #include <functional>
 #include <map>
 #include <stdexcept>
@@ -38,7 +39,8 @@ struct Core {
 // A list of operations, run with no Python in between.
 struct Program {
   Core* core;
-  std::vector<std::function<void()>> operations;
+  std::vector<std::function<void()>> operations = {};
+  std::deque<Matrix> successors = {};  // for each linear operation, the weights of the one after it
 
   template <class Args>
   void add(const std::string& name, void (*Kernels::*kernel)(Threads&, const Args&), const Args& args) {
@@ -110,7 +112,7 @@ NB_MODULE(_core, m) {
 
   nb::class_<Program>(m, "Program")
       .def(
-          "__init__", [](Program* p, Core* core) { new (p) Program{core, {}}; }, nb::keep_alive<1, 2>())
+          "__init__", [](Program* p, Core* core) { new (p) Program{core}; }, nb::keep_alive<1, 2>())
       .def(
           "run",
           [](const Program& p) {
@@ -136,7 +138,9 @@ NB_MODULE(_core, m) {
               uintptr_t residual, uintptr_t out) {
              const Matrix w = matrix(weight);
              const auto name = "linear, " + std::to_string(w.inputs) + " to " + std::to_string(w.outputs);
-             p.add(name, &Kernels::linear, {rows, at(x), norm(x_norm), w, at(residual), at(out)});
+             if (!p.successors.empty()) p.successors.back() = w;
+             const Matrix* next = &p.successors.emplace_back();
+             p.add(name, &Kernels::linear, {rows, at(x), norm(x_norm), w, at(residual), at(out), next});
            })
       .def("add_normed",
            [](Program& p, const Input* rows, uintptr_t x, int width, NormTuple x_norm, uintptr_t residual,

@@ -42,11 +42,11 @@ constexpr int column_bytes(Encoding encoding, int inputs) {
          4 * ceil_div(inputs, kBlockInputs);
 }
 
-// A weight in panels: [panels, words, panel columns] of 32-bit words. A word is one float32, or
+// A weight in bands: [bands, words, band columns] of 32-bit words. A word is one float32, or
 // two bfloat16 from neighbouring inputs. Words are padded with zeros to whole steps.
 // int8.h and encodings.h have the other layouts. Experts' weights follow each other, and so do their biases.
 struct Matrix {
-  const uint32_t* panels;
+  const uint32_t* data;
   const float *bias, *scales;  // in the panels' column order, or null. Only int8 has scales.
   int inputs, outputs;
   Encoding encoding;
@@ -97,6 +97,7 @@ struct LinearArgs {
   Matrix weight;
   const float* residual;  // [rows, weight.outputs], or null
   float* out;             // [rows, weight.outputs]
+  const Matrix* next;     // the weights that are read after these; their data is null if none are known
 };
 
 struct AddNormedArgs {

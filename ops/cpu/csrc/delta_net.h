@@ -94,13 +94,13 @@ class DeltaRun {
       gates[t] = {std::exp(a.rate[head] * softplus), sigmoid(ba[0])};
     }
 
-    constexpr int kBand = kBandVectors * kLanes;
+    constexpr int kWide = kBandVectors * kLanes;
     for (int column = 0, width; column < h.value_dim; column += width) {
       const size_t band = size_t(head * h.value_dim + column) * h.key_dim;
-      width = h.value_dim - column >= kBand ? kBand : std::min(kLanes, h.value_dim - column);
+      width = h.value_dim - column >= kWide ? kWide : std::min(kLanes, h.value_dim - column);
       if (fresh_) std::fill_n(own_ + band, h.key_dim * width, 0.f);
-      if (width == kBand) {
-        advance<kBandVectors>(band, Constant<kBand>{}, values + column, gates);
+      if (width == kWide) {
+        advance<kBandVectors>(band, Constant<kWide>{}, values + column, gates);
       } else {
         advance<1>(band, width, values + column, gates);
       }
@@ -160,8 +160,6 @@ class DeltaRun {
     }
   }
 
-  // Tokens' inputs lie pages apart, where the processor does not fetch ahead by itself.
-  static constexpr int kTokensAhead = 4;
   static constexpr int kAheadFloats = 512;
 
   const DeltaNetArgs& a;

@@ -11,6 +11,8 @@
 
 namespace radixserve::ISA {
 
+constexpr int kStripPanels = 4, kStrip = kStripPanels * kPanel;
+
 // A table for `look_up`, of entry(0) to entry(15).
 template <class Entry>
 INLINE Bytes table_of(Entry entry) {

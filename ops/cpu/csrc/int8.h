@@ -48,48 +48,47 @@ struct Int8 {
     }
   }
 
-  // As multiply_tile. The groups' sums take the registers, so their totals stay in memory.
+  // As Format::tile. A group's sums take the registers, so the totals stay in memory.
   template <int R, int P, class Fetch>
   __attribute__((noinline)) static void tile(const Product& p, int first, Fetch& progress) {
-    constexpr int C = 2 * P;
-    Vec totals[R * C] = {};
-    const uint32_t *rows[R], *panels[P];
+    constexpr int C = 2 * P, kHeld = kLanes == 8 ? 1 : P;
+    float* const totals = p.sums + first * kPanel;
+    const size_t stride = p.sum_stride;
+    const auto total = [&](int i) ALWAYS_INLINE { return totals + i / C * stride + i % C * kLanes; };
+    if (!p.continues) unrolled<R * C>([&](auto i) ALWAYS_INLINE { store(total(i), Vec{}); });
+    const uint32_t *rows[R], *band = p.bands + column_at(first * kPanel, p.band_stride);
     unrolled<R>([&](auto r) ALWAYS_INLINE { rows[r] = p.rows + r * p.row_stride; });
-    unrolled<P>([&](auto i) ALWAYS_INLINE { panels[i] = p.panels + (first + i) * p.panel_stride; });
 
     Fetch fetch = progress;
     for (int done = kGroupWords, words = p.words; done <= words; done += kGroupWords) {
+      for (int step = 0; step < kGroupWords / kStepWords; ++step) fetch.step();
       Words sums[R * C];
       unrolled<R * C>([&](auto i) ALWAYS_INLINE { sums[i] = rows[i / C][kParts * kLanes + 1] + Words{}; });
-      unrolled<kGroupWords * kParts * P>([&](auto i) ALWAYS_INLINE {
-        constexpr int word = i / P / kParts, part = i / P % kParts, panel = i % P;
-        if constexpr (part == 0 && word % kStepWords == panel) {
-          fetch.panel(panels[panel] + (word - panel) * kPanel);
-          if constexpr (panel == P - 1) fetch.step();
-        }
-        const auto column = [&](int c) ALWAYS_INLINE {
-          const Words v = load<Words>(afresh(panels[panel]) + word * kPanel + c * kLanes);
-          return kVnni ? v : part ? odd_bytes(v) : even_bytes(v);
-        };
-        const Words left = column(0), right = column(1);
+      unrolled<kGroupWords * kParts * P / kHeld>([&](auto i) ALWAYS_INLINE {
+        constexpr int group = i % (P / kHeld), part = i / (P / kHeld) % kParts, word = i / (P / kHeld) / kParts;
+        Words columns[2 * kHeld];
+        unrolled<2 * kHeld>([&](auto c) ALWAYS_INLINE {
+          const Words v = load<Words>(afresh(band) + word * kBand + group * kPanel + c * kLanes);
+          columns[c] = kVnni ? v : part ? odd_bytes(v) : even_bytes(v);
+        });
         unrolled<R>([&](auto r) ALWAYS_INLINE {
-          accumulate_integers<kVnni>(afresh(rows[r]) + part * kLanes + word, left, right,
-                                     sums[r * C + 2 * panel], sums[r * C + 2 * panel + 1]);
+          const Words x = afresh(rows[r])[part * kLanes + word] + Words{};
+          unrolled<2 * kHeld>([&](auto c) ALWAYS_INLINE {
+            accumulate_integers<kVnni>(x, columns[c], sums[r * C + 2 * group + c]);
+          });
         });
       });
-      asm volatile("" : : "r"(totals) : "memory");
-      unrolled<R * C>([&](auto i) ALWAYS_INLINE {
-        const Vec scale = splat(load<float>(rows[i / C] + kParts * kLanes));
-        totals[i] = fma(__builtin_convertvector((Ints)sums[i], Vec), scale, totals[i]);
+      unrolled<R>([&](auto r) ALWAYS_INLINE {
+        const Vec scale = splat(load<float>(rows[r] + kParts * kLanes));
+        unrolled<C>([&](auto c) ALWAYS_INLINE {
+          constexpr int i = r * C + c;
+          store(total(i), fma(__builtin_convertvector((Ints)sums[i], Vec), scale, load(total(i))));
+        });
+        rows[r] += done % kLanes ? kGroupWords : kGroupWords + kSpanWords - kLanes;
       });
-      const int advance = done % kLanes ? kGroupWords : kGroupWords + kSpanWords - kLanes;
-      unrolled<R>([&](auto r) ALWAYS_INLINE { rows[r] += advance; });
-      unrolled<P>([&](auto i) ALWAYS_INLINE { panels[i] += kGroupWords * kPanel; });
+      band += kGroupWords * kBand;
     }
-    progress = fetch;
-    unrolled<R * C>([&](auto i) ALWAYS_INLINE {
-      store(p.sums + i / C * p.sum_stride + first * kPanel + i % C * kLanes, totals[i]);
-    });
+    progress.next = fetch.next;
   }
 };
 

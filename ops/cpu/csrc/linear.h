@@ -11,9 +11,11 @@
 namespace radixserve::ISA {
 
 // A block of rows stays in the second-level cache while the weights pass by.
-constexpr int kBlockRows = 16 * kTileRows;
-// With a single tile of rows the product waits for memory, and fetches this far down each panel.
-constexpr size_t kStreamAheadWords = 256;
+constexpr int kBlockRows = 32 * kTileRows;
+// So do two stretches of a band, of this many words at most: one in use, and one being fetched.
+constexpr int kStretchWords = 384;
+// What an idle thread fetches of the next weights, which must not push the rows out.
+constexpr size_t kExpectedWords = 65'536;
 
 // Rows [first, end), which go with one expert's weights. A plain layer has only expert 0.
 struct RowBlock {
@@ -28,16 +30,39 @@ inline void cut_into_blocks(int expert, int first, int count, std::vector<RowBlo
   }
 }
 
+constexpr int panels_of(const Matrix& weight) {
+  return ceil_div(weight.outputs, weight.activation == Activation::kNone ? kPanel : kLanes);
+}
+
+// Each thread gets an equal run of all blocks' panels, in tasks that do not cross a multiple of `span`.
+struct Division {
+  struct Task {
+    int block, first, count;
+  };
+  int blocks, panels, shares;
+  int unit, span;  // a run starts at a multiple of `unit`
+
+  int padded() const { return round_up(panels, span); }
+  int start(int share) const { return int64_t(blocks) * padded() / unit * share / shares * unit; }
+  int tasks_a_share() const { return ceil_div(blocks * padded() / span, shares) + 1; }
+
+  // Past the end of a share, it has no panels.
+  Task task(int share, int index) const {
+    const int from = start(share), at = index ? (from / span + index) * span : from;
+    const int end = std::min(start(share + 1), (at / span + 1) * span), first = at % padded();
+    return {at / padded(), first, std::min(end - at, panels - first)};
+  }
+};
+
 template <class F>
 struct Linear {
-  const Matrix& weight;
+  const Matrix weight;
   const int rows;
   const float* const residual;
   float* const out;
-  const int inputs = weight.inputs, outputs = weight.outputs;
+  const int inputs = weight.inputs, outputs = weight.outputs, panels = panels_of(weight);
   const int words = round_up(F::words(inputs), kStepWords);
   const bool gated = weight.activation != Activation::kNone;
-  const int panels = ceil_div(outputs, gated ? kLanes : kPanel), strips = ceil_div(panels, kTilePanels);
   // The extra cache line keeps a tile's rows in different cache sets.
   const size_t row_stride = F::row_words(round_up(inputs, kGroupInputs)) + kLineWords;
   uint32_t* const prepared = scratch<uint32_t, Linear>(rows * row_stride);
@@ -60,17 +85,11 @@ struct Linear {
     store_first(out + at, v, outputs - column);
   }
 
-  INLINE void fetch_outputs(int row, int panel) const {
-    const size_t at = size_t(row) * outputs + panel * (gated ? kLanes : kPanel);
-    prefetch<kStrip / 2>(out + at);
-    if (!gated) prefetch<kStrip / 2>(out + at + kStrip / 2);
-    if (residual) prefetch<kStrip>(residual + at);
-  }
-
-  void finish(int expert, int row, int first, int count, const float* sums) const {
+  // Sums of `count` panels, from `first` on, become a row's outputs.
+  INLINE void finish(int expert, int row, int first, int count, const float* sums) const {
     for (int panel = first; panel < first + count; ++panel, sums += kPanel) {
       Vec x = load(sums), y = load(sums + kLanes);
-      const size_t at = (size_t(expert) * panels + panel) * kPanel;
+      const size_t at = (size_t(expert) * round_up(panels, 2) + panel) * kPanel;
       if (F::kPerWord == 4) x *= load(weight.scales + at), y *= load(weight.scales + at + kLanes);
       if (weight.bias) x += load(weight.bias + at), y += load(weight.bias + at + kLanes);
       if (gated) {
@@ -82,47 +101,82 @@ struct Linear {
     }
   }
 
-  // A block of rows with `count` panels.
-  void multiply_dense(const RowBlock& block, int first, int count) const {
-    alignas(64) float sums[kTileRows][kStrip];
-    const size_t stride = size_t(words) * kPanel;
-    const uint32_t* strip = weight.panels + (size_t(block.expert) * panels + first) * stride;
-    Product p{nullptr, row_stride, strip, stride, words, sums[0], kStrip};
-    // Between them, the tiles fetch the next task's panels, each its own part of every one.
+  INLINE void fetch_outputs(int row, int panel) const {
+    const size_t at = size_t(row) * outputs + panel * (gated ? kLanes : kPanel);
+    prefetch<kPanel>(out + at);
+    if (!gated) prefetch<kPanel>(out + at + kPanel);
+    if (residual) prefetch<kBand>(residual + at);
+  }
+
+  const uint32_t* band(int expert, int panel) const {
+    return weight.data + (size_t(expert) * ceil_div(panels, 2) + panel / 2) * words * kBand;
+  }
+
+  // A block of rows with `count` panels of one band. This thread reads the weights at `then` next.
+  __attribute__((noinline)) void multiply_dense(const RowBlock& block, int first, int count, const uint32_t* then) const {
     const int tiles = ceil_div(block.end - block.first, kTileRows);
-    const int part = ceil_div(kStepWords * kPanel, tiles);
-    ptrdiff_t distance = tiles == 1 ? kStreamAheadWords : kTilePanels * stride;
-    for_each_tile(block.first, block.end, [&]<int R>(int row) {
-      p.rows = prepared + row * row_stride;
-      for (int r = 0; r < R; ++r) fetch_outputs(row + r, first);
-      for (int panel = 0; panel < count; panel += tile_panels(R)) {
-        FetchAhead fetch{distance, part - kStepWords * kPanel};
-        multiply<F, R>(p, fetch, std::min(count, panel + tile_panels(R)), panel);
-      }
-      for (int r = 0; r < R; ++r) finish(block.expert, row + r, first, count, sums[r]);
-      distance += part * words / kStepWords;
-    });
+    const int stretch = tiles == 1 ? words : round_up(ceil_div(words, ceil_div(words, kStretchWords)), kLineWords);
+    float* const sums = scratch<float, RowBlock>(kBlockRows * kStrip);
+    const uint32_t* const start = band(block.expert, first);
+    for (int word = 0; word < words; word += stretch) {
+      const int depth = std::min(stretch, words - word);
+      const bool last = word + depth == words;
+      Product p{nullptr, row_stride, start + word * kBand, 0, depth, nullptr, kBand, word > 0};
+      // A lone tile waits for memory, and fetches just ahead of itself. Several fetch the next stretch.
+      const uint32_t *const end = p.bands + depth * kBand, *const next = last ? then : end;
+      FetchRange fetch{next, next ? next + stretch * kBand : next, ceil_div(kStepWords * kBand, tiles)};
+      if (tiles == 1) fetch.next = p.bands + kAheadWords, fetch.end = end + (then == end ? kAheadWords : 0);
+      for_each_tile(block.first, block.end, [&]<int R>(int row) {
+        p.rows = prepared + row * row_stride + F::row_words(word * F::kPerWord);
+        p.sums = sums + (stretch < words ? (row - block.first) * kBand : 0);
+        for (int r = 0; r < R && last; ++r) fetch_outputs(row + r, first);
+        multiply<F, R>(p, fetch, first % 2 + count, first % 2);
+        if (last) finish_tile(block.expert, row, R, first, count, p.sums + first % 2 * kPanel, kBand);
+      });
+    }
+  }
+
+  __attribute__((noinline)) void finish_tile(int expert, int row, int height, int first, int count,
+                                             const float* sums, int stride) const {
+    const Linear self = *this;  // which no store can change
+    for (int r = 0; r < height; ++r) self.finish(expert, row + r, first, count, sums + r * stride);
   }
 
   template <class E>
   void multiply_quantized(const RowBlock& block, int first, int count) const {
     float* sums = scratch<float, RowBlock>(kBlockRows * kStrip);
-    const size_t strip = size_t(block.expert) * strips + first / kTilePanels;
+    const size_t strip = size_t(block.expert) * ceil_div(panels, kStripPanels) + first / kStripPanels;
     QuantizedProduct<E>::run(prepared + block.first * row_stride, row_stride, block.end - block.first,
-                             weight.panels + strip * strip_words<E>(inputs), inputs, sums);
-    for (int row = block.first; row < block.end; ++row, sums += kStrip)
-      finish(block.expert, row, first, count, sums);
+                             weight.data + strip * strip_words<E>(inputs), inputs, sums);
+    finish_tile(block.expert, block.first, block.end - block.first, first, count, sums, kStrip);
   }
 
-  void multiply_blocks(Threads& threads, const std::vector<RowBlock>& blocks) const {
-    threads.for_each(blocks.size() * strips, [&](int task) {
-      const RowBlock& block = blocks[task / strips];
-      const int first = task % strips * kTilePanels, count = std::min(panels - first, kTilePanels);
+  // Where a share starts in other weights, if they are in this format and have as many blocks of rows.
+  const uint32_t* start_in(const Matrix& other, int blocks, int shares, int share) const {
+    if (!other.data || other.encoding != weight.encoding) return nullptr;
+    const int panel = Division{blocks, panels_of(other), shares, 1, 2}.task(share, 0).first;
+    return other.data + size_t(panel / 2) * round_up(F::words(other.inputs), kStepWords) * kBand;
+  }
+
+  void multiply_blocks(Threads& threads, const std::vector<RowBlock>& blocks, const Matrix& next = {}) const {
+    const bool decoded = weight.encoding == Encoding::kMxfp4 || weight.encoding == Encoding::kFp8;
+    const int count = blocks.size(), shares = threads.count();
+    const Division division{count, panels, shares, decoded ? kStripPanels : 1, decoded ? kStripPanels : 2};
+    const int each = division.tasks_a_share();
+    threads.for_each(shares * each, [&](int number) {
+      const int share = number / each;
+      const Division::Task task = division.task(share, number % each);
+      if (task.count <= 0) return;
+      const RowBlock& block = blocks[task.block];
       if constexpr (F::kPerWord == 2) {
-        if (weight.encoding == Encoding::kMxfp4) return multiply_quantized<Mxfp4>(block, first, count);
-        if (weight.encoding == Encoding::kFp8) return multiply_quantized<Fp8>(block, first, count);
+        if (weight.encoding == Encoding::kMxfp4) return multiply_quantized<Mxfp4>(block, task.first, task.count);
+        if (weight.encoding == Encoding::kFp8) return multiply_quantized<Fp8>(block, task.first, task.count);
       }
-      multiply_dense(block, first, count);
+      const Division::Task after = division.task(share, number % each + 1);
+      const uint32_t* then = after.count > 0 ? band(blocks[after.block].expert, after.first)
+                                             : start_in(next, count, shares, share);
+      multiply_dense(block, task.first, task.count, then);
+      if (after.count <= 0 && then) Threads::expect(then, then + kExpectedWords);
     });
   }
 };
@@ -141,7 +195,7 @@ void linear(Threads& threads, const LinearArgs& a) {
   cut_into_blocks(0, 0, a.rows->size, blocks);
   with_linear<kVnni>(a.weight, a.rows->size, a.residual, a.out, [&](const auto& product) {
     product.prepare_all(threads, a.x, a.norm);
-    product.multiply_blocks(threads, blocks);
+    product.multiply_blocks(threads, blocks, *a.next);
   });
 }
 

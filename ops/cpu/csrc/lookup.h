@@ -9,12 +9,12 @@ namespace radixserve::ISA {
 inline void embed(Threads& threads, const EmbedArgs& a) {
   const bool bfloat16 = a.table.encoding == Encoding::kBfloat16;
   const int width = a.table.inputs, per_word = bfloat16 ? 2 : 1;
-  const size_t panel_words = size_t(round_up(ceil_div(width, per_word), kStepWords)) * kPanel;
+  const size_t band_words = size_t(round_up(ceil_div(width, per_word), kStepWords)) * kBand;
   threads.for_each(a.token_ids->size, [&](int token) {
     const int id = (*a.token_ids)[token];
-    const uint32_t* column = a.table.panels + id / kPanel * panel_words + id % kPanel;
+    const uint32_t* column = a.table.data + column_at(id, band_words);
     for (int i = 0; i < width; ++i) {
-      uint32_t word = column[i / per_word * kPanel];
+      uint32_t word = column[i / per_word * kBand];
       if (bfloat16) word = i % 2 ? word & kHighHalf : word << 16;
       a.out[size_t(token) * width + i] = load<float>(&word) * a.scale;
     }

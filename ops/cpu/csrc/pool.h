@@ -13,8 +13,9 @@ struct Pool {
 
   // A slot's key, which its value follows.
   INLINE uint32_t* entry(int slot, int head) const {
-    const size_t page = unsigned(slot) / kPageSlots, within = unsigned(slot) % kPageSlots;
-    return base + ((page * kv_heads + head) * kPageSlots + within) * 2 * words;
+    // A decoding request's slots lie a batch apart. Turning each page keeps them out of one cache set.
+    const unsigned page = unsigned(slot) / kPageSlots, within = (slot + page * (page + 1) / 2) % kPageSlots;
+    return base + ((size_t(page) * kv_heads + head) * kPageSlots + within) * 2 * words;
   }
 
   // In bfloat16, a key's words pair neighbouring dimensions, which is the depth of its product.
@@ -35,35 +36,29 @@ struct Pool {
     }
   }
 
-  // Panels of [words, keys]. `entries` must be readable up to a whole panel past `count`.
-  void pack_keys(const uint32_t* const* entries, int count, uint32_t* panels) const {
-    const int depth = words;
-    for (int key = 0; key < round_up(count, kPanel); key += kLanes) {
-      uint32_t* to = panels + key / kPanel * depth * kPanel + key % kPanel;
-      for (int w = 0; w < depth; w += 4) {
-        Words columns[4];
-        transpose_quads(entries + key, w, columns);
-        UNROLL for (int c = 0; c < 4; ++c) store(to + (w + c) * kPanel, columns[c]);
-      }
+  // kLanes keys become that many columns of a band.
+  INLINE void pack_keys(const uint32_t* const* entries, uint32_t* columns) const {
+    for (int w = 0, depth = words; w < depth; w += kLanes) {
+      Words square[kLanes];
+      unrolled<kLanes>([&](auto i) ALWAYS_INLINE { square[i] = load<Words>(entries[i] + w); });
+      transpose(square);
+      unrolled<kLanes>([&](auto i) ALWAYS_INLINE { store(columns + (w + i) * kBand, square[i]); });
     }
   }
 
-  // Panels of [keys in words, dimensions], `stride` words apart.
-  void pack_values(const uint32_t* const* entries, int count, uint32_t* panels, size_t stride) const {
-    const int depth = words;
-    for (int key = 0; key < round_up(count, kStepWords * F::kPerWord); key += F::kPerWord) {
-      const uint32_t *from = entries[key] + depth, *next = entries[key + F::kPerWord - 1] + depth;
-      uint32_t* to = panels + key / F::kPerWord * kPanel;
-      for (int w = 0; w < depth; w += F::words(kPanel), to += stride) {
-        const Words v = load<Words>(from + w);
-        if constexpr (F::kPerWord == 2) {
-          const Words u = load<Words>(next + w);
-          store(to, join_firsts(v, u));
-          store(to + kLanes, join_seconds(v, u));
-        } else {
-          store(to, v);
-          store(to + kLanes, load<Words>(from + w + kLanes));
-        }
+  // F::kPerWord values become one word of each column, in bands that are `stride` words apart.
+  INLINE void pack_values(const uint32_t* const* entries, uint32_t* word, size_t stride) const {
+    const uint32_t *from = entries[0] + words, *next = entries[F::kPerWord - 1] + words;
+    for (unsigned column = 0, end = width; column < end; column += kPanel) {
+      uint32_t* to = word + column_at(column, stride);
+      const Words v = load<Words>(from + column / F::kPerWord);
+      if constexpr (F::kPerWord == 2) {
+        const Words u = load<Words>(next + column / 2);
+        store(to, join_firsts(v, u));
+        store(to + kLanes, join_seconds(v, u));
+      } else {
+        store(to, v);
+        store(to + kLanes, load<Words>(from + column + kLanes));
       }
     }
   }

@@ -39,14 +39,14 @@ struct QuantizedProduct {
   static constexpr int kFusedSums = kAccumulators * 2 / 3, kFusedRows = 4;
   static constexpr size_t kBlockWords = strip_words<E>(kBlockInputs);
   // Decoding fetches this far down the strip.
-  static constexpr size_t kAheadWords = 1024;
+  static constexpr size_t kDecodeAhead = 1024;
 
   // Calls use(word, panel, left columns, right columns) for P panels, word by word.
   template <int P, class Use>
   INLINE void decode(int first_panel, const Use& use) const {
     constexpr int kGroupWords = kGroupInputs / 2;
     const uint32_t* unit = block + kStrip + first_panel * kLanes;
-    prefetch<P * kPanel>(block + first_panel * kPanel + kAheadWords);
+    prefetch<P * kPanel>(block + first_panel * kPanel + kDecodeAhead);
     size_t word = 0;
     for (int group = 0; group < groups; ++group) {
       Words scales[2 * P];
@@ -54,7 +54,7 @@ struct QuantizedProduct {
         scales[c] = E::group_scale(load<Words>(block + first_panel * kPanel + c * kLanes), group);
       });
       ROLLED for (const size_t end = word + kGroupWords; word != end; word += E::kUnitWords) {
-        prefetch<P * kLanes>(unit + kAheadWords);
+        prefetch<P * kLanes>(unit + kDecodeAhead);
         unrolled<P * E::kUnitWords>([&](auto i) ALWAYS_INLINE {
           constexpr int panel = i / E::kUnitWords, within = i % E::kUnitWords;
           Words left, right;
@@ -66,7 +66,7 @@ struct QuantizedProduct {
             use((word + within) * kParts + part, Constant<panel>{}, widen(left), widen(right));
           });
         });
-        unit += kTilePanels * kLanes;
+        unit += kStripPanels * kLanes;
       }
     }
   }
@@ -78,8 +78,8 @@ struct QuantizedProduct {
 
   template <int R>
   __attribute__((noinline)) void multiply_fused() const {
-    constexpr int P = tile_panels(R, kFusedSums), C = 2 * P;
-    ROLLED for (int first = 0; first < kTilePanels; first += P) {
+    constexpr int P = tile_panels(R, kFusedSums, kStripPanels), C = 2 * P;
+    ROLLED for (int first = 0; first < kStripPanels; first += P) {
       Vec sums[R * C] = {};
       decode<P>(first, [&](size_t word, auto panel, Vec left, Vec right) ALWAYS_INLINE {
         unrolled<R>([&](auto r) ALWAYS_INLINE {
@@ -95,21 +95,21 @@ struct QuantizedProduct {
   // Only the panels of one tile are decoded at a time, so that they stay in the first-level cache.
   __attribute__((noinline)) void multiply_decoded(int count) const {
     constexpr int P = tile_panels(kTileRows);
-    alignas(64) uint32_t panels[P][Decoded::words(kBlockInputs) * kPanel];
+    alignas(64) uint32_t band[Decoded::words(kBlockInputs)][kBand];
     alignas(64) float sums[kTileRows][P * kPanel];
-    Product p{nullptr, row_stride, panels[0], std::size(panels[0]), Decoded::words(groups * kGroupInputs),
+    Product p{nullptr, row_stride, band[0], 0, Decoded::words(groups * kGroupInputs),
               sums[0], P * kPanel};
     // Between them, the tiles fetch the next block.
-    const int turns = ceil_div(count, kTileRows) * kTilePanels * p.words / kStepWords;
-    FetchEvenly fetch{block + kBlockWords, std::min(ceil_div(kBlockWords, turns), FetchEvenly::kTurnWords)};
-    ROLLED for (int first = 0; first < kTilePanels; first += P) {
+    const int steps = ceil_div(count, kTileRows) * kStripPanels / P * p.words / kStepWords;
+    FetchRange fetch{block + kBlockWords, block + 2 * kBlockWords, ceil_div(kBlockWords, steps)};
+    ROLLED for (int first = 0; first < kStripPanels; first += P) {
       decode<P>(first, [&](size_t word, int panel, Vec left, Vec right) ALWAYS_INLINE {
-        store(panels[panel] + word * kPanel, left);
-        store(panels[panel] + word * kPanel + kLanes, right);
+        store(band[word] + panel * kPanel, left);
+        store(band[word] + panel * kPanel + kLanes, right);
       });
       for_each_tile(0, count, [&]<int R>(int row) {
         p.rows = rows + row * row_stride;
-        multiply_tile<Decoded, R, P>(p, 0, fetch);
+        Decoded::template tile<R, P>(p, 0, fetch);
         ROLLED for (int r = 0; r < R; ++r) {
           for (int c = 0; c < P * kPanel; c += kLanes)
             add_to_total(row + r, first * kPanel + c, load(sums[r] + c));

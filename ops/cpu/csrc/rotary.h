@@ -18,15 +18,17 @@ inline void rotary(Threads& threads, const RotaryArgs& a) {
 
 // One query or key head, normed, rotated and padded with zeros.
 struct RotatedHead {
-  float values[kMaxHeadDim];
+  alignas(64) float values[kMaxHeadDim];
 
-  RotatedHead(const float* x, int head_dim, const Norm& norm, const float* angles, int pairs) {
+  INLINE RotatedHead(const float* x, int head_dim, const Norm& norm, const float* angles, int pairs) {
     const NormedRow row(x, head_dim, norm);
     for (int i = 0; i < round_up(head_dim, kHeadAlign); i += kLanes) store(values + i, row.at(i));
-    for (int i = 0; i < pairs; ++i) {
-      const float u = values[i], v = values[pairs + i], cos = angles[i], sin = angles[pairs + i];
-      values[i] = u * cos - v * sin;
-      values[pairs + i] = v * cos + u * sin;
+    for (int i = 0; i < pairs; i += kLanes) {
+      const int left = pairs - i;
+      const Vec u = load_first(values + i, left), v = load_first(values + pairs + i, left);
+      const Vec cos = load_first(angles + i, left), sin = load_first(angles + pairs + i, left);
+      store_first(values + i, u * cos - v * sin, left);
+      store_first(values + pairs + i, v * cos + u * sin, left);
     }
   }
 

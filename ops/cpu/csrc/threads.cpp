@@ -10,10 +10,21 @@ constexpr auto kStayAwake = std::chrono::milliseconds(1);
 // A few microseconds. A longer wait offers the core to whoever else wants it.
 constexpr int kSpins = 200;
 
+// What memory delivers in the time of a pause.
+constexpr int kLineBytes = 64, kLinesASpin = 6;
+
+thread_local struct {
+  const char *next, *end;
+} expected;
+
 template <class Ready>
 bool spin(const Ready& ready) {
+  auto& wish = expected;
   for (int i = 0; i < kSpins; ++i) {
     if (ready()) return true;
+    for (int line = 0; line < kLinesASpin && wish.next < wish.end; ++line, wish.next += kLineBytes) {
+      __builtin_prefetch(wish.next);
+    }
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #else
@@ -44,6 +55,10 @@ Threads::Threads(int count) : shares_(count) {
     stop();
     throw;
   }
+}
+
+void Threads::expect(const void* first, const void* end) {
+  expected = {static_cast<const char*>(first), static_cast<const char*>(end)};
 }
 
 Threads::~Threads() { stop(); }

@@ -24,6 +24,9 @@ class Threads {
     run(tasks, [](const void* self, int task) { (*static_cast<const Body*>(self))(task); }, &body);
   }
 
+  // What the calling thread will read next. It fetches that while it waits, where memory would stand idle.
+  static void expect(const void* first, const void* end);
+
  private:
   using Call = void (*)(const void*, int);
   struct alignas(64) Share {

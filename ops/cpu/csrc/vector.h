@@ -54,29 +54,22 @@ INLINE void store(void* to, V v) {
   std::memcpy(to, &v, sizeof v);
 }
 
-// `gather_quads` joins four words from each of rows[0], rows[4], rows[8]...
+// `any_above` is whether any lane of a is greater than b's.
 #if LANES == 16
 constexpr int kAccumulators = 24;  // of 32 registers
 INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Vec max(Vec a, Vec b) { return _mm512_max_ps(a, b); }
-INLINE Words gather_quads(const uint32_t* const* rows, int at) {
-  __m512i v = _mm512_castsi128_si512(load<__m128i>(rows[0] + at));
-  v = _mm512_inserti32x4(v, load<__m128i>(rows[4] + at), 1);
-  v = _mm512_inserti32x4(v, load<__m128i>(rows[8] + at), 2);
-  return (Words)_mm512_inserti32x4(v, load<__m128i>(rows[12] + at), 3);
-}
+INLINE bool any_above(Vec a, Vec b) { return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ); }
 #elif LANES == 8
 constexpr int kAccumulators = 12;  // of 16 registers
 INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Vec max(Vec a, Vec b) { return _mm256_max_ps(a, b); }
-INLINE Words gather_quads(const uint32_t* const* rows, int at) {
-  return (Words)_mm256_set_m128i(load<__m128i>(rows[4] + at), load<__m128i>(rows[0] + at));
-}
+INLINE bool any_above(Vec a, Vec b) { return _mm256_movemask_ps((Vec)(a > b)); }
 #else
 constexpr int kAccumulators = 24;  // of 32 registers
 INLINE Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
 INLINE Vec max(Vec a, Vec b) { return vmaxq_f32(a, b); }
-INLINE Words gather_quads(const uint32_t* const* rows, int at) { return load<Words>(rows[0] + at); }
+INLINE bool any_above(Vec a, Vec b) { return vmaxvq_u32(vcgtq_f32(a, b)); }
 #endif
 
 // Within each 16 bytes: `look_up` is table[index], for indices below 16, and `interleave` takes bytes from
@@ -158,6 +151,15 @@ INLINE void accumulate(const uint32_t* x, Vec a, Vec b, Vec& sum_a, Vec& sum_b) 
 #endif
 }
 
+// Has the compiler finish a value here.
+INLINE void settle([[maybe_unused]] Words& v) {
+#if defined(__aarch64__)
+  asm volatile("" : "+w"(v));
+#elif defined(__AVX512F__) || LANES == 8
+  asm volatile("" : "+v"(v));
+#endif
+}
+
 // Bytes 0 and 2 of each word, or 1 and 3, as unsigned 16-bit numbers.
 using Halves = uint16_t __attribute__((vector_size(4 * kLanes)));
 INLINE Words even_bytes(Words w) { return (Words)((Halves)w << 8 >> 8); }
@@ -175,30 +177,24 @@ INLINE Words dot_halves(Words a, Words b) {
 #endif
 }
 
-// As `accumulate`, for dot_halves, or with kVnni for four signed bytes of *x and unsigned ones of a and b.
+// sum += dot_halves(x, w), or with kVnni the dot product of x's four signed bytes and w's unsigned ones.
 // VNNI is written in assembly because a build that allows it may use it anywhere.
 template <bool kVnni>
-INLINE void accumulate_integers(const uint32_t* x, Words a, Words b, Words& sum_a, Words& sum_b) {
-  const Words v = *x + Words{};
-  const auto add = [&](Words& sum, Words w) ALWAYS_INLINE {
-    if constexpr (!kVnni) {
-      sum += dot_halves(v, w);
-#if LANES == 8
-      asm volatile("" : "+x"(sum));  // or GCC puts the additions off, and spills the products
-#endif
-    } else {
+INLINE void accumulate_integers(Words x, Words w, Words& sum) {
+  if constexpr (!kVnni) {
+    sum += dot_halves(x, w);
+    settle(sum);  // or GCC puts the additions off, and spills the products
+  } else {
 #if defined(__AVX512F__)
-      asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(v));
+    asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
 #elif LANES == 8
-      asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(w), "x"(v));
+    asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(w), "x"(x));
 #else
-      using Signed = int16_t __attribute__((vector_size(4 * kLanes)));
-      sum += dot_halves((Words)((Signed)(v << 8) >> 8), even_bytes(w)) +
-             dot_halves((Words)((Signed)v >> 8), odd_bytes(w));
+    using Signed = int16_t __attribute__((vector_size(4 * kLanes)));
+    sum += dot_halves((Words)((Signed)(x << 8) >> 8), even_bytes(w)) +
+           dot_halves((Words)((Signed)x >> 8), odd_bytes(w));
 #endif
-    }
-  };
-  add(sum_a, a), add(sum_b, b);
+  }
 }
 
 // Lane i of the result is lane pick(i) of a followed by b.
@@ -221,17 +217,25 @@ INLINE Ints lane_numbers() { return count_up(Lanes{}); }
 
 // The first `count` floats, and `fill` in the other lanes.
 INLINE Vec load_first(const float* from, int count, float fill = 0) {
-  if (count >= kLanes) return load(from);
+  if (count >= kLanes) [[likely]] return load(from);
+#ifdef __AVX512F__
+  return _mm512_mask_loadu_ps(splat(fill), (1 << std::max(count, 0)) - 1, from);
+#else
   float lanes[kLanes];
   for (int i = 0; i < kLanes; ++i) lanes[i] = i < count ? from[i] : fill;
   return load(lanes);
+#endif
 }
 
 INLINE void store_first(float* to, Vec v, int count) {
-  if (count >= kLanes) return store(to, v);
+  if (count >= kLanes) [[likely]] return store(to, v);
+#ifdef __AVX512F__
+  _mm512_mask_storeu_ps(to, (1 << std::max(count, 0)) - 1, v);
+#else
   float lanes[kLanes];
   store(lanes, v);
   for (int i = 0; i < count; ++i) to[i] = lanes[i];
+#endif
 }
 
 template <int kDistance>
@@ -260,16 +264,29 @@ constexpr int interleaved(int lane) {
   return lane / 4 * 4 + kHalf + lane % 4 / 2 + lane % 2 * kLanes;
 }
 
-// columns[c][r] = rows[r][at + c], for kLanes rows.
-INLINE void transpose_quads(const uint32_t* const* rows, int at, Words (&columns)[4]) {
-  UNROLL for (int i = 0; i < 4; ++i) columns[i] = gather_quads(rows + i, at);
-  UNROLL for (int pass = 0; pass < 2; ++pass) {
-    const Words a = columns[0], b = columns[1], c = columns[2], d = columns[3];
-    columns[0] = shuffle<interleaved<0>>(a, c, Lanes{});
-    columns[1] = shuffle<interleaved<2>>(a, c, Lanes{});
-    columns[2] = shuffle<interleaved<0>>(b, d, Lanes{});
-    columns[3] = shuffle<interleaved<2>>(b, d, Lanes{});
-  }
+// The even (0) or odd (1) groups of four lanes, of two vectors.
+template <int kFirst>
+constexpr int every_other_quad(int lane) {
+  return lane / 4 * 8 + kFirst * 4 + lane % 4;
+}
+
+// Swaps rows and lanes: first within groups of four of each, which is cheap, and then the groups.
+INLINE void transpose(Words (&v)[kLanes]) {
+  unrolled<kLanes / 4 * 2>([&](auto i) ALWAYS_INLINE {
+    constexpr int at = i / 2 * 4;
+    const Words a = v[at], b = v[at + 1], c = v[at + 2], d = v[at + 3];
+    v[at] = shuffle<interleaved<0>>(a, c, Lanes{}), v[at + 1] = shuffle<interleaved<2>>(a, c, Lanes{});
+    v[at + 2] = shuffle<interleaved<0>>(b, d, Lanes{}), v[at + 3] = shuffle<interleaved<2>>(b, d, Lanes{});
+  });
+  unrolled<kLanes / 8>([&](auto) ALWAYS_INLINE {
+    Words was[kLanes];
+    unrolled<kLanes>([&](auto i) ALWAYS_INLINE { was[i] = v[i]; });
+    unrolled<kLanes / 2>([&](auto i) ALWAYS_INLINE {
+      const Words a = was[i / 4 * 8 + i % 4], b = was[i / 4 * 8 + 4 + i % 4];
+      v[i] = shuffle<every_other_quad<0>>(a, b, Lanes{});
+      v[i + kLanes / 2] = shuffle<every_other_quad<1>>(a, b, Lanes{});
+    });
+  });
 }
 
 // A word holds two bfloat16, the first in its low half.
@@ -292,7 +309,11 @@ constexpr int every_other(int lane) {
 
 // Rounds a followed by b to bfloat16, in their own order.
 INLINE Words narrow(Vec a, Vec b) {
+#ifdef DOT_BF16
+  return (Words)_mm512_cvtne2ps_pbh(b, a);
+#else
   return round_to_pairs(shuffle<every_other<0>>(a, b, Lanes{}), shuffle<every_other<1>>(a, b, Lanes{}));
+#endif
 }
 
 constexpr float kLog2E = 1.4426950408889634f;
@@ -308,6 +329,18 @@ INLINE Vec exp2(Vec x) {
     power = fma(power, fraction, splat(c));
   }
   return power * (Vec)((Words)shifted << 23);
+}
+
+// The same within 1e-4, for a result that is about to be rounded to bfloat16.
+INLINE Vec rough_exp2(Vec x) {
+#ifdef DOT_BF16
+  const Vec fraction = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+  Vec power = splat(0.07706704f);
+  UNROLL for (float c : {0.22764499f, 0.69511679f, 1.f}) power = fma(power, fraction, splat(c));
+  return _mm512_scalef_ps(power, x);
+#else
+  return exp2(x);
+#endif
 }
 
 // Room for `count` values of T, on a cache line, until this thread next asks for the same Use.

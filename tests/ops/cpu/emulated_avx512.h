@@ -4,6 +4,8 @@
 
 #include <immintrin.h>
 
+#include <cmath>
+#include <cstdint>
 #include <cstring>
 
 namespace emulated {
@@ -25,16 +27,38 @@ __attribute__((noinline)) inline __m512 max(__m512 a, __m512 b) {
   return by_halves(a, b, b, [](__m256 x, __m256 y, __m256) { return _mm256_max_ps(x, y); });
 }
 
-inline __m512i insert(__m512i into, __m128i part, int place) {
-  std::memcpy(reinterpret_cast<char*>(&into) + 16 * place, &part, 16);
-  return into;
-}
-
 // The odd element of each pair is added first.
 __attribute__((noinline)) inline __m512 dpbf16(__m512 sum, __m512bh a, __m512bh b) {
   const __v16su x = (__v16su)a, y = (__v16su)b;
   sum = fmadd((__m512)(x & 0xffff0000), (__m512)(y & 0xffff0000), sum);
   return fmadd((__m512)(x << 16), (__m512)(y << 16), sum);
+}
+
+__attribute__((noinline)) inline __m512i narrow(__m512 high, __m512 low) {
+  uint32_t from[32];
+  uint16_t to[32];
+  std::memcpy(from, &low, 64), std::memcpy(from + 16, &high, 64);
+  for (int i = 0; i < 32; ++i) to[i] = (from[i] + 0x7fff + (from[i] >> 16 & 1)) >> 16;
+  __m512i result;
+  std::memcpy(&result, to, 64);
+  return result;
+}
+
+// Only as it is used, rounding down.
+__attribute__((noinline)) inline __m512 reduce(__m512 x, int) {
+  for (int i = 0; i < 16; ++i) x[i] = std::isinf(x[i]) ? 0 : x[i] - std::floor(x[i]);
+  return x;
+}
+
+__attribute__((noinline)) inline __m512 scalef(__m512 x, __m512 power) {
+  for (int i = 0; i < 16; ++i) x[i] *= std::exp2(std::floor(power[i]));
+  return x;
+}
+
+__attribute__((noinline)) inline int greater(__m512 a, __m512 b, int) {
+  int mask = 0;
+  for (int i = 0; i < 16; ++i) mask |= (a[i] > b[i]) << i;
+  return mask;
 }
 
 // These work within each 16 bytes, so two halves make the whole.
@@ -52,11 +76,14 @@ BY_HALVES(madd_epi16)
 
 }  // namespace emulated
 
-#undef _mm512_inserti32x4
+#undef _mm512_reduce_ps
+#undef _mm512_cmp_ps_mask
 #define _mm512_fmadd_ps emulated::fmadd
 #define _mm512_max_ps emulated::max
-#define _mm512_castsi128_si512(part) emulated::insert(__m512i{}, part, 0)
-#define _mm512_inserti32x4 emulated::insert
+#define _mm512_cvtne2ps_pbh emulated::narrow
+#define _mm512_reduce_ps emulated::reduce
+#define _mm512_scalef_ps emulated::scalef
+#define _mm512_cmp_ps_mask emulated::greater
 #define _mm512_dpbf16_ps emulated::dpbf16
 #define _mm512_shuffle_epi8 emulated::shuffle_epi8
 #define _mm512_unpacklo_epi8 emulated::unpacklo_epi8
