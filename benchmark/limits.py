@@ -7,7 +7,6 @@ which a shared prefix is computed once, and every later step reads a shared pref
 import json
 import os
 import subprocess
-import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,13 +18,12 @@ from radixserve.ops.host import usable_cores
 Peaks = dict[str, float]  # operations a second in each precision that the processor has, and "memory" bytes
 
 
-def measure_peaks(avx2: bool = False) -> Peaks:
+def build_probe(folder: str, avx2: bool = False) -> Callable[[], Peaks]:
     target = ["-mavx2", "-mfma"] if avx2 else ["-march=native"]
-    with tempfile.TemporaryDirectory() as folder:
-        program, source = f"{folder}/peaks", Path(__file__).with_name("peaks.cpp")
-        compiler = os.environ.get("CXX", "c++")
-        subprocess.run([compiler, "-std=c++20", "-O2", "-pthread", *target, source, "-o", program], check=True)
-        return json.loads(subprocess.check_output([program, str(usable_cores())]))
+    program, source = f"{folder}/peaks", Path(__file__).with_name("peaks.cpp")
+    compiler = os.environ.get("CXX", "c++")
+    subprocess.run([compiler, "-std=c++20", "-O2", "-pthread", *target, source, "-o", program], check=True)
+    return lambda: json.loads(subprocess.check_output([program, str(usable_cores())]))
 
 
 @dataclass

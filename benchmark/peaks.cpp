@@ -1,4 +1,4 @@
-// peaks THREADS: prints, as JSON, the best rates of arithmetic and of reading memory that the cores reach.
+// peaks THREADS: prints, as JSON, the rates of arithmetic and of reading memory that the cores reach.
 // It shares no code with the kernels, whose yardstick it is.
 #include <sys/mman.h>
 
@@ -20,37 +20,32 @@ constexpr int kBytes = 16, kSums = 24;
 #endif
 using Vec = float __attribute__((vector_size(kBytes)));
 
-// Like a workload's time, a rate is the best of a few runs, each too long to be a lucky burst.
-constexpr int kTries = 3;
-constexpr std::chrono::duration<double> kRun(0.5);
+// Too long to be a lucky burst.
+constexpr std::chrono::duration<double> kRun(0.25);
 constexpr long kTurns = 1'000'000;
 // Far more than any cache holds.
 constexpr size_t kMemory = size_t{1} << 30;
 
 // The rate of all threads together, if each call of work(thread) gets through `amount`.
 template <class Work>
-double best_rate(int count, double amount, const Work& work) {
+double rate(int count, double amount, const Work& work) {
   const auto now = std::chrono::steady_clock::now;
-  double best = 0;
-  for (int i = 0; i < kTries; ++i) {
-    std::vector<double> rates(count);
-    std::vector<std::thread> threads;
-    for (int thread = 0; thread < count; ++thread) {
-      threads.emplace_back([&, thread, start = now()] {
-        int calls = 0;
-        for (; now() - start < kRun; ++calls) work(thread);
-        rates[thread] = calls * amount / std::chrono::duration<double>(now() - start).count();
-      });
-    }
-    for (auto& thread : threads) thread.join();
-    best = std::max(best, std::reduce(rates.begin(), rates.end()));
+  std::vector<double> rates(count);
+  std::vector<std::thread> threads;
+  for (int thread = 0; thread < count; ++thread) {
+    threads.emplace_back([&, thread, start = now()] {
+      int calls = 0;
+      for (; now() - start < kRun; ++calls) work(thread);
+      rates[thread] = calls * amount / std::chrono::duration<double>(now() - start).count();
+    });
   }
-  return best;
+  for (auto& thread : threads) thread.join();
+  return std::reduce(rates.begin(), rates.end());
 }
 
 // `instruction` adds to %0 the products of %1 and %2, whose numbers have `size` bytes.
 #define PRINT_PEAK(name, size, instruction, place)                                              \
-  std::printf("\"" name "\": %g, ", best_rate(threads, 2. * kBytes / size * kSums * kTurns, [](int) { \
+  std::printf("\"" name "\": %g, ", rate(threads, 2. * kBytes / size * kSums * kTurns, [](int) { \
     Vec sums[kSums] = {}, a = Vec{} + 0.01f, b = Vec{} - 0.03f;                                 \
     for (long turn = 0; turn < kTurns; ++turn) {                                                \
       _Pragma("GCC unroll 24") for (Vec& sum : sums) {                                          \
@@ -63,7 +58,7 @@ double best_rate(int count, double amount, const Work& work) {
 template <int kStreams>
 double read_rate(int threads, const char* memory) {
   const size_t length = kMemory / threads / kStreams / 4096 * 4096 - 4096 + 64 * 5;
-  return best_rate(threads, length * kStreams, [=](int thread) {
+  return rate(threads, length * kStreams, [=](int thread) {
     const char* start = memory + thread * kStreams * length;
     for (size_t at = 0; at < length; at += 64) {
       for (int s = 0; s < kStreams; ++s) *static_cast<const volatile char*>(start + s * length + at);

@@ -14,6 +14,7 @@ class Result:
     seconds: float
     megabytes: float = 0
     limit: float = 0
+    peaks: dict[str, float] = field(default_factory=dict)
     waits: Sequence[float] = ()  # for each turn's first token
     gaps: Sequence[float] = ()  # between tokens
     profile: dict[str, float] = field(default_factory=dict)
@@ -48,14 +49,16 @@ def ratios(results: Results) -> str:
 def details(results: Results) -> str:
     def row(r: Result) -> list[str]:
         gaps = [median(r.gaps), quantiles(r.gaps, n=100, method="inclusive")[-1]] if r.gaps[1:] else []
+        arithmetic = r.peaks.get("bfloat16", r.peaks.get("float32", 0))
+        peaks = f"{arithmetic / 1e9:.0f} / {r.peaks.get('memory', 0) / 1e9:.0f}"
         return [
-            *([f"{r.limit:.2f}", f"{r.limit / r.seconds:.0%}"] if r.limit else ["", ""]),
+            *([peaks, f"{r.limit:.2f}", f"{r.limit / r.seconds:.0%}"] if r.limit else [""] * 3),
             f"{1000 * median(r.waits):,.0f}" if r.waits else "",
             " / ".join(f"{1000 * gap:,.1f}" for gap in gaps),
             f"{r.megabytes:,.0f}",
         ]
 
-    titles = ["limit (s)", "share of it", "first token (ms)", "between tokens, median / 99% (ms)", "peak MB"]
+    titles = ["GFLOP/s / GB/s", "limit (s)", "share of it", "first token (ms)", "gaps, median / 99% (ms)", "peak MB"]
     rows = [[server, name, *row(r)] for server, each in results.items() for name, r in each.items()]
     return table(["server", "workload", *titles], rows)
 

@@ -11,49 +11,50 @@ from transformers import AutoTokenizer
 from benchmark import profiled, report
 from benchmark.client import complete
 from benchmark.dataset import add_data_path, load_problems
-from benchmark.limits import Costs, Limit, measure_peaks
+from benchmark.limits import Costs, Limit, build_probe
 from benchmark.peers import PEERS, add_locations, checkpoint
 from benchmark.servers import OURS, peak_megabytes, started
 from benchmark.shapes import CPU_SHAPES, write_shape
-from benchmark.workloads import WORKLOADS, Run, run_workload
+from benchmark.workloads import WORKLOADS, run_workload
 from radixserve.models.config import load_config
 from radixserve.models.files import fetch_metadata
 
 
-def time_server(server: str, model: Path, args: argparse.Namespace) -> Iterator[tuple[Run, report.Result]]:
+def measure(server: str, model: Path, args: argparse.Namespace) -> Iterator[tuple[str, report.Result]]:
     problems, flags = load_problems(args.data_path), ["--load-format", "dummy"] if args.shape else []
+    costs = Costs.of(load_config(model)) if server in OURS else None
+    encode = AutoTokenizer.from_pretrained(model).encode
+
+    def best_of_runs(name: str) -> report.Result:
+        runs: list[report.Result] = []
+        before = probe()
+        while len(runs) < args.repeat and sum(run.seconds for run in runs) < args.patience:
+            take_profile()
+            run = run_workload(url, WORKLOADS[name](problems))
+            runs.append(result := report.Result(run.seconds, peak_megabytes(pid), profile=take_profile()))
+            # A shared machine's peaks change by the minute, so each run has those on either side of it.
+            after = probe()
+            result.peaks, before = {key: max(rate, after[key]) for key, rate in before.items()}, after
+            if costs:
+                limit = Limit(costs, result.peaks, server == "int8")
+                result.limit = limit.seconds(run.conversations, run.tokens, encode)
+        print(f"{server}: {name} took {', '.join(f'{run.seconds:.2f}' for run in runs)} s", file=sys.stderr)
+        return min(runs, key=lambda run: run.seconds)
+
+    def take_profile() -> dict[str, float]:
+        return profiled.take(url, profile) if profile else {}
+
     with tempfile.TemporaryDirectory() as folder:
+        probe = build_probe(folder, server == "avx2") if costs else dict
         profile = Path(folder, "profile.json") if args.profile and server in OURS else None
         with started(server, model, args.peers_dir.resolve(), *flags, profile=profile) as (url, pid):
             complete(url, "Warm up.", max_tokens=8)
             for name in args.workloads:
-                runs: dict[float, tuple[Run, dict[str, float]]] = {}
-                if profile:
-                    profiled.take(url, profile)
-                while len(runs) < args.repeat and sum(runs) < args.patience:
-                    run = run_workload(url, WORKLOADS[name](problems))
-                    runs[run.seconds] = run, profiled.take(url, profile) if profile else {}
-                print(f"{server}: {name} took {', '.join(f'{run:.2f}' for run in runs)} s", file=sys.stderr)
-                best, seconds = runs[min(runs)]
-                result = report.Result(best.seconds, peak_megabytes(pid), profile=seconds)
+                result = best_of_runs(name)
                 if server != "openvino" and not args.no_latency:  # Our wrapper of it does not stream.
                     streamed = run_workload(url, WORKLOADS[name](problems), stream=True)
                     result.waits, result.gaps = streamed.waits, streamed.gaps
-                yield best, result
-
-
-def measure(server: str, model: Path, args: argparse.Namespace) -> dict[str, report.Result]:
-    costs = Costs.of(load_config(model)) if server in OURS else None
-    before = measure_peaks(server == "avx2") if costs else {}
-    timed = dict(zip(args.workloads, time_server(server, model, args), strict=True))
-    if costs:
-        peaks = {key: max(rate, before[key]) for key, rate in measure_peaks(server == "avx2").items()}
-        rates = (f"{key} {rate / 1e9:.0f} {'GB' if key == 'memory' else 'GOP'}/s" for key, rate in peaks.items())
-        print(f"Peaks beside {server}: {', '.join(rates)}\n", flush=True)
-        limit, encode = Limit(costs, peaks, server == "int8"), AutoTokenizer.from_pretrained(model).encode
-        for run, result in timed.values():
-            result.limit = limit.seconds(run.conversations, run.tokens, encode)
-    return {name: result for name, (_, result) in timed.items()}
+                yield name, result
 
 
 def main() -> None:
@@ -83,7 +84,7 @@ def main() -> None:
         if args.shape:
             write_shape(CPU_SHAPES[args.shape], fetch_metadata(args.model), Path(folder))
         model = Path(folder) if args.shape else checkpoint(args.model)
-        results = {server: measure(server, model, args) for server in args.servers}
+        results = {server: dict(measure(server, model, args)) for server in args.servers}
     profiles = [report.profile(name, results[name]) for name in results if args.profile and name in OURS]
     print(report.ratios(results), report.details(results), *profiles, sep="\n\n")
     if args.plot:

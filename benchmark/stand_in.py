@@ -9,6 +9,7 @@ from radixserve.engine.step import Step, StepResult
 from radixserve.scheduler import process
 from radixserve.scheduler.messages import Ready
 from radixserve.scheduler.options import Options
+from radixserve.scheduler.pace import Pace
 from radixserve.scheduler.scheduler import Scheduler
 from radixserve.scheduler.startup import make_cache
 
@@ -41,7 +42,8 @@ class StandIn:
 def start(model: str, folder: Path, options: Options, kind: str = "full") -> tuple[Scheduler, Ready]:
     sizes = {"full": SLOTS} | KINDS[kind]
     cache = make_cache(sizes, WINDOW * (kind == "window"), chunked=False, reuse=True)
-    return Scheduler(StandIn(), cache, list(sizes), options), Ready(VOCAB, CONTEXT, CONTEXT, SLOTS, [0])
+    scheduler = Scheduler(StandIn(), cache, list(sizes), options, Pace(CONTEXT))
+    return scheduler, Ready(VOCAB, CONTEXT, CONTEXT, SLOTS, [0])
 
 
 if __name__ == "__main__":

@@ -89,6 +89,7 @@ class Engine:
             raise LoadError(f"--quantization int8 needs the CPU's native kernels, not {ops.name}. Leave it out.")
         parts, tokens = Parts(ops, int8=int8), self.prefill_tokens + sequences
         self._model = Decoder(parts, self.config)
+        self.reach = self._model.reach
         sizes = pool_sizes(parts, options, tokens * self._model.activations, self.prefill_tokens)
         windows = (layer.heads for layer in parts.attention if layer.heads.window)
         self.window, self.chunked = next(((heads.window, heads.chunked) for heads in windows), (0, False))

@@ -58,7 +58,11 @@ class Decoder:
         self.embedding = Linear(parts, c.hidden, [table], exact=True)
         # Gemma was trained with this factor rounded as its weights are.
         self.embedding_scale = torch.tensor(c.embedding_scale, dtype=ops.dtype).item()
+        before = parts.multiplied
         self.blocks = [Block(parts, c, b, f"model.layers.{i}") for i, b in enumerate(c.blocks)]
+        a_key = sum(2 * a.heads.queries * a.heads.dim for a in parts.attention if not a.heads.window)
+        # The position at which a token's attention takes as much arithmetic as its products.
+        self.reach = (parts.multiplied - before) / max(a_key, 1)
         self.norm = RMSNorm(parts, c, "model.norm", c.hidden)
         head = table if c.tied else Source.whole("lm_head", c.vocab)
         self.head = self.embedding if c.tied and not parts.int8 else Linear(parts, c.hidden, [head])

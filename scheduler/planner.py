@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from msgspec import Struct
 
 from radixserve.cache import BasePrefixCache, Lease, MatchPrefixParams, RadixKey
+from radixserve.scheduler.pace import Pace
 from radixserve.scheduler.queue import MIN_SHARED, Queue
 from radixserve.scheduler.request import Request
 
@@ -19,6 +20,7 @@ NOTHING = range(0)
 class Budget:
     prefill_tokens: int  # a step; requests that are one token behind ride free
     running: int
+    pace: Pace | None = None  # cuts prompts shorter still, beside a stream
 
 
 class Work(Struct, gc=False):
@@ -39,6 +41,9 @@ def plan_batch(queue: Queue, running: list[Request], cache: BasePrefixCache, bud
     """Let running requests catch up, oldest first, and admit waiting ones with what is left."""
     works, others = _decode_together(running, cache)
     left, before = budget.prefill_tokens, len(running)
+    pace = budget.pace if (others or queue) and any(work.request.spec.stream for work in works) else None
+    if pace:
+        pace.begin(pace.effort(len(works), sum(work.start for work in works)))
 
     def catch_up(request: Request) -> int:
         """Returns how much of the budget it took."""
@@ -46,11 +51,16 @@ def plan_batch(queue: Queue, running: list[Request], cache: BasePrefixCache, bud
         count = 1 if decoding else min(request.behind, left)
         if not (count and request.lease and request.lease.ready):
             return 0
+        spent = 0 if decoding else count
+        if pace and spent and (count := pace.take(count, request.scheduled)) < spent:
+            spent = left
+        if not count:
+            return spent
         while not cache.allocate(request, request.scheduled + count):
             if _preempt(works, queue, running, cache) is request:
                 return 0
         works.append(_schedule(request, count, decoding, queue, cache))
-        return 0 if decoding else count
+        return spent
 
     for request in others:
         left -= catch_up(request)

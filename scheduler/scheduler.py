@@ -11,6 +11,7 @@ from radixserve.scheduler.batching import Batcher
 from radixserve.scheduler.compiling import Compiling
 from radixserve.scheduler.messages import Abort, Command, Flush, Flushed, Generate, Output, Reply
 from radixserve.scheduler.options import Options
+from radixserve.scheduler.pace import Pace
 from radixserve.scheduler.planner import Budget, Work, plan_batch, publish, retire
 from radixserve.scheduler.queue import Queue
 from radixserve.scheduler.request import Request
@@ -31,14 +32,19 @@ Submitted = tuple[list[Work], Any]
 
 class Scheduler:
     def __init__(
-        self, engine: StepRunner, cache: BasePrefixCache, pools: Sequence[str], options: Options
+        self,
+        engine: StepRunner,
+        cache: BasePrefixCache,
+        pools: Sequence[str],
+        options: Options,
+        pace: Pace | None = None,
     ) -> None:
         self.engine, self.cache = engine, cache
         self.queue = Queue(options.schedule_policy)
         self.running: list[Request] = []  # in order of admission
         self._compiling = Compiling()
         self._batcher = Batcher(cache, pools)
-        self._budget = Budget(engine.prefill_tokens, options.max_running_requests)
+        self._budget = Budget(engine.prefill_tokens, options.max_running_requests, pace)
         self._overlap = engine.asynchronous and not options.disable_overlap_schedule
         self._in_flight: Submitted | None = None
         self._requests: dict[int, Request] = {}
@@ -71,7 +77,13 @@ class Scheduler:
             return failed
         works, pending = landing
         outputs = self._advance(works, self.engine.collect(pending))
-        self._stats.count(works, started)
+        seconds = time.perf_counter() - started
+        prefills = [work for work in works if not work.decodes]
+        if prefills and (pace := self._budget.pace):
+            tokens = len(works) + sum(work.end - work.start - 1 for work in prefills)
+            positions = sum((work.end - work.start) * (work.start + work.end) for work in works) / 2
+            pace.learn(pace.effort(tokens, positions), seconds)
+        self._stats.count(len(works), prefills, seconds)
         self._stats.log_if_due(len(self.running), len(self.queue), self.cache)
         return failed + outputs
 

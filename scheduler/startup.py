@@ -7,6 +7,7 @@ from radixserve.cache import BasePrefixCache, ChunkCache, MambaRadixCache, Radix
 from radixserve.engine.engine import Engine
 from radixserve.scheduler.messages import Ready
 from radixserve.scheduler.options import Options
+from radixserve.scheduler.pace import Pace
 from radixserve.scheduler.scheduler import Scheduler
 
 log = logging.getLogger(__name__)
@@ -33,4 +34,5 @@ def start_scheduler(model: str, folder: Path, options: Options) -> tuple[Schedul
         sorted(engine.config.eos_ids),
         wants_boundaries=len(sizes) > 1 and not options.disable_radix_cache,
     )
-    return Scheduler(engine, cache, list(sizes), options), ready
+    pace = None if options.chunked_prefill_size else Pace(engine.reach)
+    return Scheduler(engine, cache, list(sizes), options, pace), ready

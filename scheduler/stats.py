@@ -1,7 +1,6 @@
 """The periodic log line."""
 
 import logging
-import time
 
 from radixserve.cache import BasePrefixCache
 from radixserve.scheduler.planner import Work
@@ -21,10 +20,9 @@ class Stats:
         self._seconds = 0.0
         self._computed = self._cached = self._sampled = 0
 
-    def count(self, works: list[Work], started: float) -> None:
-        self._seconds += time.perf_counter() - started
-        prefills = [work for work in works if not work.decodes]
-        self._sampled += len(works) - len(prefills)
+    def count(self, works: int, prefills: list[Work], seconds: float) -> None:
+        self._seconds += seconds
+        self._sampled += works - len(prefills)
         for work in prefills:
             self._sampled += work.samples
             self._computed += max(min(work.end, work.request.prompt_length) - work.start, 0)

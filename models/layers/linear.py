@@ -60,6 +60,7 @@ class Linear:
         row = matrices.row_bytes(len(self._columns), encoding, dtype) + 4 * (self._bias + self._int8)
         self.size = self.outputs * row
         parts.loadable.append(self)
+        parts.multiplied += self.outputs * len(self._columns)
 
     def load(self, weights: Weights) -> None:
         matrix, bias = self._read_matrix(weights), self._read_bias(weights) if self._bias else None

@@ -34,6 +34,7 @@ class ExpertLinear(Linear):
         super().__init__(parts, inputs, sources, encoding, bias=m.expert.bias, **options)
         self._m, self._name, self._fused = m, name, f"{name}.{fused}"
         self.size *= m.count
+        parts.multiplied += (m.chosen - 1) * self.outputs * len(self._columns)
 
     def _fused_rows(self) -> tuple[int, list[range]]:
         """How many the fused tensor has for an expert, and which of them each source stands for."""

@@ -57,6 +57,7 @@ class Parts:
     ops: Ops
     shard: Shard = field(default_factory=Shard)
     int8: bool = False  # whether 16-bit matrices are rounded as they load
+    multiplied: int = 0  # weights that a token goes through
     loadable: list[Loadable] = field(default_factory=list)
     attention: list[HoldsSlots] = field(default_factory=list)
     recurrent: list[HoldsStates] = field(default_factory=list)

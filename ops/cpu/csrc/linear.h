@@ -14,6 +14,8 @@ namespace radixserve::ISA {
 constexpr int kBlockRows = 32 * kTileRows;
 // So do two stretches of a band, of this many words at most: one in use, and one being fetched.
 constexpr int kStretchWords = 384;
+// So few tiles still wait for memory. Short stretches keep their fetching just ahead of them.
+constexpr int kFewTiles = 3, kShortStretchWords = 48;
 // What an idle thread fetches of the next weights, which must not push the rows out.
 constexpr size_t kExpectedWords = 65'536;
 
@@ -115,7 +117,8 @@ struct Linear {
   // A block of rows with `count` panels of one band. This thread reads the weights at `then` next.
   __attribute__((noinline)) void multiply_dense(const RowBlock& block, int first, int count, const uint32_t* then) const {
     const int tiles = ceil_div(block.end - block.first, kTileRows);
-    const int stretch = tiles == 1 ? words : round_up(ceil_div(words, ceil_div(words, kStretchWords)), kLineWords);
+    const int longest = tiles == 1 ? words : tiles <= kFewTiles ? kShortStretchWords : kStretchWords;
+    const int stretch = round_up(ceil_div(words, ceil_div(words, longest)), kLineWords);
     float* const sums = scratch<float, RowBlock>(kBlockRows * kStrip);
     const uint32_t* const start = band(block.expert, first);
     for (int word = 0; word < words; word += stretch) {
