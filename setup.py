@@ -12,8 +12,8 @@ SOURCE = Path("ops/cpu/csrc")
 NANOBIND = Path(nanobind.include_dir()).parent
 FLAGS = ["-std=c++20", "-O3", "-g0", "-ffp-contract=off", "-fno-strict-aliasing", "-fvisibility=hidden"]
 AVX2 = ["-mavx2", "-mfma"]
-# GCC 12 warns of its own AVX-512 headers, wherever one is inlined.
-QUIET = ["-Wno-uninitialized", "-Wno-maybe-uninitialized"]
+# GCC 12 warns of its own AVX-512 headers, wherever one is inlined. Clang lacks the last warning.
+QUIET = ["-Wno-unknown-warning-option", "-Wno-uninitialized", "-Wno-maybe-uninitialized"]
 AVX512 = [*AVX2, *QUIET, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-DLANES=16"]
 
 # Lowest first. Of the copies of a standard-library template the linker keeps the first, which is

@@ -1,7 +1,7 @@
 """The least time that a workload could take on this machine.
 
-Each step costs the longer of its arithmetic and its memory traffic. A turn's prompts take one step, in
-which a shared prefix is computed once, and every later step reads a shared prefix once.
+Each step costs the longer of its arithmetic and its memory traffic. A shared prefix is computed once, and
+read once a step. First turns' prompts take one step, and later turns' ride evenly on the steps that decode.
 """
 
 import json
@@ -72,7 +72,7 @@ class Limit:
     peaks: Peaks
     int8: bool = False
 
-    def step(self, sequences: int, tokens: int, pairs: int, slots: int) -> float:
+    def step(self, sequences: int, tokens: float, pairs: float, slots: int) -> float:
         c, peaks = self.costs, self.peaks
         half = peaks.get("bfloat16", peaks["float32"])
         products = 2 * (tokens * (c.dense + c.chosen * c.experts) + sequences * c.head)
@@ -85,11 +85,13 @@ class Limit:
         traffic = weights * (1 if self.int8 else 2) + slots * c.slot + sequences * c.state * 2 * 4
         return max(arithmetic, traffic / peaks["memory"])
 
-    def seconds(self, conversations: list[list[Turn]], tokens: int, encode: Callable[[str], list[int]]) -> float:
+    def seconds(
+        self, conversations: list[list[Turn]], tokens: int, encode: Callable[[str], list[int]]
+    ) -> float:
         """For conversations that ran together, and wrote `tokens` in each turn."""
         tree: dict[tuple[int, int], int] = {}
         total, count, written = 0.0, len(conversations), [range(0)] * len(conversations)
-        for turns in zip(*conversations, strict=True):
+        for later, turns in enumerate(zip(*conversations, strict=True)):
             computed = pairs = lengths = 0
             read = set()
             for i, turn in enumerate(turns):
@@ -100,7 +102,8 @@ class Limit:
                     read.add(node := tree.setdefault((node, token), len(tree)))
                 lengths += len(prompt)
                 written[i] = range(len(prompt), len(prompt) + min(len(encode(turn.answer)), tokens - 1))
-            total += self.step(count, computed, pairs, len(read))
-            for step in range(1, tokens):
-                total += self.step(count, count, lengths + count * step, len(read) + count * step)
+            for step in range(tokens):
+                share, decoding = 1 / tokens if later else step == 0, count * (step > 0)
+                attended = share * pairs + decoding * (lengths / count + step)
+                total += self.step(count, share * computed + decoding, attended, len(read) + count * step)
         return total

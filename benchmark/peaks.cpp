@@ -44,15 +44,15 @@ double rate(int count, double amount, const Work& work) {
 }
 
 // `instruction` adds to %0 the products of %1 and %2, whose numbers have `size` bytes.
-#define PRINT_PEAK(name, size, instruction, place)                                              \
+#define PRINT_PEAK(name, size, instruction, place)                                               \
   std::printf("\"" name "\": %g, ", rate(threads, 2. * kBytes / size * kSums * kTurns, [](int) { \
-    Vec sums[kSums] = {}, a = Vec{} + 0.01f, b = Vec{} - 0.03f;                                 \
-    for (long turn = 0; turn < kTurns; ++turn) {                                                \
-      _Pragma("GCC unroll 24") for (Vec& sum : sums) {                                          \
-        asm volatile(instruction : "+" place(sum) : place(a), place(b));                        \
-      }                                                                                         \
-    }                                                                                           \
-  }))
+                Vec sums[kSums] = {}, a = Vec{} + 0.01f, b = Vec{} - 0.03f;                      \
+                for (long turn = 0; turn < kTurns; ++turn) {                                     \
+                  _Pragma("GCC unroll 24") for (Vec& sum : sums) {                               \
+                    asm volatile(instruction : "+" place(sum) : place(a), place(b));             \
+                  }                                                                              \
+                }                                                                                \
+              }))
 
 // Some processors read fastest from one stream a core, and some from several.
 template <int kStreams>

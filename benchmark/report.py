@@ -58,7 +58,14 @@ def details(results: Results) -> str:
             f"{r.megabytes:,.0f}",
         ]
 
-    titles = ["GFLOP/s / GB/s", "limit (s)", "share of it", "first token (ms)", "gaps, median / 99% (ms)", "peak MB"]
+    titles = [
+        "GFLOP/s / GB/s",
+        "limit (s)",
+        "share of it",
+        "first token (ms)",
+        "gaps, median / 99% (ms)",
+        "peak MB",
+    ]
     rows = [[server, name, *row(r)] for server, each in results.items() for name, r in each.items()]
     return table(["server", "workload", *titles], rows)
 
@@ -77,7 +84,9 @@ def plot(results: Results) -> str:
     colours, left, full, bar = ["#0b7a5b", "#7a8794", "#c2cad2", "#d9a441"], 90, 520, 17
     marks, y = [f'<text x="{left}" y="20">Speed, as a share of the processor\'s limit</text>'], 34
     for name, ours in results["radixserve"].items():
-        marks.append(f'<text x="{left - 10}" y="{y + bar * len(results) // 2 + 4}" text-anchor="end">{name}</text>')
+        marks.append(
+            f'<text x="{left - 10}" y="{y + bar * len(results) // 2 + 4}" text-anchor="end">{name}</text>'
+        )
         for i, (server, each) in enumerate(results.items()):
             share, colour = ours.limit / each[name].seconds, colours[i % len(colours)]
             marks += [

@@ -48,15 +48,24 @@ def _insert(cache: BasePrefixCache, key: RadixKey) -> None:
     cache.take_orders()
 
 
-def evict(kind: str, leaves: int) -> float:
-    """Seconds for new prompts that each evict a leaf from a full cache."""
-    sizes = {"full": leaves * LEAF_TOKENS, kind: leaves * (1 if kind == "recurrent" else LEAF_TOKENS)}
-    cache = make_cache(sizes, 8 * (kind == "window"), chunked=False, reuse=True)
-    keys = [RadixKey([number, *_tokens(LEAF_TOKENS - 1)]) for number in range(leaves + EVICTIONS)]
-    for key in keys[:leaves]:
+def _keys(numbers: range) -> list[RadixKey]:
+    return [RadixKey([number, *_tokens(LEAF_TOKENS - 1)]) for number in numbers]
+
+
+def full_of_leaves(kind: str, leaves: int) -> BasePrefixCache:
+    # A recurrent request needs a state of its own beside the one that it saves.
+    sizes = {"full": leaves * LEAF_TOKENS, kind: leaves + 1 if kind == "recurrent" else leaves * LEAF_TOKENS}
+    cache = make_cache(sizes, LEAF_TOKENS * (kind == "window"), chunked=False, reuse=True)
+    for key in _keys(range(leaves)):
         _insert(cache, key)
+    return cache
+
+
+def evict(kind: str, leaves: int) -> float:
+    """Seconds for new prompts that each evict a leaf."""
+    cache, keys = full_of_leaves(kind, leaves), _keys(range(leaves, leaves + EVICTIONS))
     began = time.perf_counter()
-    for key in keys[leaves:]:
+    for key in keys:
         _insert(cache, key)
     return time.perf_counter() - began
 
@@ -80,7 +89,9 @@ def tree_share(model: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub id or a folder")
-    parser.add_argument("--deep-prompts", action="store_true", help="time the cache in that benchmark instead")
+    parser.add_argument(
+        "--deep-prompts", action="store_true", help="time the cache in that benchmark instead"
+    )
     args = parser.parse_args()
     folder = checkpoint(args.model)
     if args.deep_prompts:
@@ -91,7 +102,9 @@ def main() -> None:
     costs = Costs.of(load_config(folder))
     if not costs:
         parser.error("The work of this model cannot be estimated: it has windows, or is quantized.")
-    short, long = (2 * (costs.dense + costs.chosen * costs.experts) * n + costs.pair * n * n / 2 for n in (800, 8000))
+    short, long = (
+        2 * (costs.dense + costs.chosen * costs.experts) * n + costs.pair * n * n / 2 for n in (800, 8000)
+    )
     print("| what grows | from, to | less (s) | more (s) | times the time | times the work |\n|-|-|-|-|-|-|")
     compare("requests", partial(serve, real, length=16, tokens=8), 64, 640, 10)
     compare("requests, stand-in engine", partial(serve, host, length=64, tokens=16), 2000, 20_000, 10)

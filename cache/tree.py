@@ -69,15 +69,15 @@ class Tree:
 
     def walk(self, node: Node, namespace: str | None, tokens: bytes) -> tuple[Node, int]:
         """Follow `tokens` down from `node`, changing nothing. Gives the last node entered, and the match."""
-        at = node.end * TOKEN_BYTES
-        while True:
-            first = tokens[at : at + TOKEN_BYTES]
-            child = node.children.get(first if at else (namespace, first))
-            if child is None:
-                return node, node.end
-            if not tokens.startswith(child.tokens, at):
-                return child, node.end + common_tokens(child.tokens, tokens[at : at + len(child.tokens)])
-            node, at = child, at + len(child.tokens)
+        at, follows = node.end * TOKEN_BYTES, tokens.startswith
+        first = tokens[at : at + TOKEN_BYTES]
+        child = node.children.get(first if at else (namespace, first))
+        while child and follows(child.tokens, at):
+            node, at = child, child.end * TOKEN_BYTES
+            child = node.children.get(tokens[at : at + TOKEN_BYTES])
+        if child is None:
+            return node, node.end
+        return child, node.end + common_tokens(child.tokens, tokens[at : at + len(child.tokens)])
 
     def split(self, node: Node, end: int) -> Node:
         """The node that ends at `end`, which lies within `node`."""
@@ -114,18 +114,22 @@ class Tree:
 
     def lock(self, node: Node) -> None:
         """Keep a prefix from eviction. This stops at the first ancestor that is locked already."""
-        for held in node.lineage():
+        held = node
+        while held.parent:
             held.locks += 1
             if held.locks > 1:
                 break
-            self.locked += held.size
+            held = held.parent
+        self.locked += node.end - held.end
 
     def unlock(self, node: Node) -> None:
-        for held in node.lineage():
+        held = node
+        while held.parent:
             held.locks -= 1
             if held.locks:
                 break
-            self.locked -= held.size
+            held = held.parent
+        self.locked -= node.end - held.end
         self.touch(node)
 
     def touch(self, node: Node) -> None:

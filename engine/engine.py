@@ -86,7 +86,9 @@ class Engine:
         self.prefill_tokens = prefill_tokens or ops.prefill_tokens
         int8 = o.quantization == "int8"
         if int8 and not ops.multiplies_int8:
-            raise LoadError(f"--quantization int8 needs the CPU's native kernels, not {ops.name}. Leave it out.")
+            raise LoadError(
+                f"--quantization int8 needs the CPU's native kernels, not {ops.name}. Leave it out."
+            )
         parts, tokens = Parts(ops, int8=int8), self.prefill_tokens + sequences
         self._model = Decoder(parts, self.config)
         self.reach = self._model.reach
@@ -120,9 +122,7 @@ class Engine:
                 # the host waits for those, and computes masks from them.
                 self._last.tell_guides()
             chosen = choose(self.ops, self._model.logits, hidden, step, self.grammars)
-        self._last = Pending(
-            chosen, [order.id for order in step.orders], self.ops.fence(), dict(step.guides)
-        )
+        self._last = Pending(chosen, [order.id for order in step.orders], self.ops.fence(), dict(step.guides))
         return self._last
 
     def collect(self, pending: Pending) -> StepResult:

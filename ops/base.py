@@ -55,7 +55,12 @@ class Ops(ABC):
         """
 
     def pack_int8(
-        self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, activation: Activation = "silu"
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        *,
+        gated: bool = False,
+        activation: Activation = "silu",
     ) -> Packed:
         """As `pack`, but rounded to 8 bits, and so are the rows it multiplies. Only if `multiplies_int8`."""
         raise NotImplementedError

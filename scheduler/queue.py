@@ -53,7 +53,7 @@ class Queue:
     def ranked(self, cache: BasePrefixCache) -> list[Request]:
         """Requests, best first."""
         oldest = self._waiting[:LOOKAHEAD]
-        if not self._by_prefix:
+        if not self._by_prefix or len(oldest) == 1:
             return oldest
         for request in [*islice(self._turns, REFRESHED), *filterfalse(self._turns.__contains__, oldest)]:
             request.likely_cached = cache.probe(request.reusable())

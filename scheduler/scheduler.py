@@ -1,7 +1,7 @@
 """The main loop's body."""
 
-import time
 from collections.abc import Sequence
+from time import perf_counter
 from typing import Any, Protocol
 
 from radixserve.cache import BasePrefixCache
@@ -69,7 +69,7 @@ class Scheduler:
     def step(self) -> list[Output]:
         """Start a step and confirm one: the same, or with overlap the one before."""
         failed = self._queue_compiled() if self._compiling else []
-        started = time.perf_counter()
+        started = perf_counter()
         landing = self._submit()
         if self._overlap:
             landing, self._in_flight = self._in_flight, landing
@@ -77,7 +77,7 @@ class Scheduler:
             return failed
         works, pending = landing
         outputs = self._advance(works, self.engine.collect(pending))
-        seconds = time.perf_counter() - started
+        seconds = perf_counter() - started
         prefills = [work for work in works if not work.decodes]
         if prefills and (pace := self._budget.pace):
             tokens = len(works) + sum(work.end - work.start - 1 for work in prefills)

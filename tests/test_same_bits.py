@@ -36,7 +36,7 @@ def check(folder, texts, params, **fixed):
         assert bits(tight.generate(texts, params)) == expected, "evicted and preempted"
 
 
-@pytest.mark.parametrize("kernels", _core.instruction_sets())
+@pytest.mark.parametrize("kernels", [name for name in _core.instruction_sets() if "vnni" not in name])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize(
     ("family", "settings"),
@@ -49,6 +49,12 @@ def check(folder, texts, params, **fixed):
 def test_tiny_models(tiny, family, settings, dtype, kernels):
     params = SamplingParams(max_tokens=70, logprobs=3, seed=1, ignore_eos=True, **settings)
     check(tiny(family), prompts(256, 1), params, dtype=dtype, kernels=kernels)
+
+
+@pytest.mark.parametrize("family", ["llama3", "qwen3-moe"])
+def test_int8(tiny, family):
+    params = SamplingParams(max_tokens=30, logprobs=3, seed=1, ignore_eos=True)
+    check(tiny(family), prompts(256, 1), params, quantization="int8")
 
 
 def test_smollm(smollm):

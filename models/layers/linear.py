@@ -66,7 +66,9 @@ class Linear:
         matrix, bias = self._read_matrix(weights), self._read_bias(weights) if self._bias else None
         gated, activation = bool(self._activation), self._activation or "silu"
         if self._int8:
-            self.packed = self._ops.pack_int8(matrices.plain(matrix), bias, gated=gated, activation=activation)
+            self.packed = self._ops.pack_int8(
+                matrices.plain(matrix), bias, gated=gated, activation=activation
+            )
         else:
             self.packed = self._ops.pack(matrix, bias, gated=gated, activation=activation)
 

@@ -101,7 +101,12 @@ class CpuOps(Ops):
         return Packed(self._packer.dense(weight, gated), bias, inputs, outputs, gated, activation)
 
     def pack_int8(
-        self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, activation: Activation = "silu"
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        *,
+        gated: bool = False,
+        activation: Activation = "silu",
     ) -> Packed:
         outputs, inputs = weight.shape[-2] // (1 + gated), weight.shape[-1]
         panels, scales = self._packer.int8(weight, gated)
@@ -124,9 +129,10 @@ class CpuOps(Ops):
         return data.view(torch.float32).view(count, heads.state_size)
 
     def copy_state(self, stores: Tensor, source: int, target: int) -> None:
-        # PyTorch would wake its own threads, which then spin on the cores that the step needs.
-        for store in stores.numpy():
-            store[target] = store[source]
+        layers, states, size = stores.shape
+        first, second = (_address(stores[0, state]) for state in (source, target))
+        self._tape.program.copy(first, layers, size, states * size, second)
+        self._tape.added()
 
     def embed(self, table: Packed, batch: Batch, scale: float = 1) -> Tensor:
         token_ids = self._tape.inputs(batch).token_ids

@@ -38,9 +38,9 @@ def load(folder, parts, weights=None):
     return model
 
 
-def our_logits(folder, ops, shard=None, weights=None):
+def our_logits(folder, ops, shard=None, weights=None, int8=False):
     """In chunks, the last ones of one token."""
-    parts = Parts(ops, shard or Shard())
+    parts = Parts(ops, shard or Shard(), int8)
     model = load(folder, parts, weights)
     Pools(parts, {"full": len(TOKENS), "window": len(TOKENS), "recurrent": 1})
     forward, zero, logits = ops.compile(model.forward, 100, 1), np.zeros(1, np.int32), []

@@ -6,7 +6,10 @@ import numpy as np
 import pytest
 from torch.testing import assert_close
 
+from benchmark.dataset import load_problems, shots
+from benchmark.perplexity import perplexity
 from radixserve import LLM, SamplingParams
+from radixserve.errors import LoadError
 from radixserve.models.layers import Parts
 from radixserve.ops.cpu import _core
 from radixserve.ops.select import select_ops
@@ -16,7 +19,7 @@ from tests.models.logits import load, logits_of, our_logits, their_logits, two_s
 MIXTURES = ["gpt-oss", "qwen3-next", "qwen3.5-moe", "qwen3-moe", "llama4"]
 
 
-@pytest.mark.parametrize("kernels", ["reference", *_core.instruction_sets()])
+@pytest.mark.parametrize("kernels", ["reference", *(k for k in _core.instruction_sets() if "vnni" not in k)])
 @pytest.mark.parametrize(("dtype", "worst", "mean"), [("float32", 2e-4, 1e-5), ("bfloat16", 0.4, 0.03)])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_logits_match_transformers(tiny, family, dtype, worst, mean, kernels):
@@ -27,6 +30,27 @@ def test_logits_match_transformers(tiny, family, dtype, worst, mean, kernels):
     # logits stray like this at up to 3 of these tokens.
     rerouted = 4 if dtype == "bfloat16" and family in MIXTURES else 0
     assert (error.amax(1) >= worst).sum() <= rerouted and error.mean() < mean
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_int8_logits_are_near_transformers_with_smaller_weights(tiny, family):
+    ops = select_ops("cpu", "bfloat16", "auto", 2)
+    error = (our_logits(tiny(family), ops, int8=True) - their_logits(tiny(family))).abs()
+    assert error.median() < 0.05 * their_logits(tiny(family)).std()
+    plain, rounded = Parts(ops), Parts(ops, int8=True)
+    load(tiny(family), plain), load(tiny(family), rounded)
+    assert sum(layer.size for layer in rounded.loadable) < sum(layer.size for layer in plain.loadable)
+
+
+def test_int8_costs_smollm_under_a_percent_of_perplexity(shared, smollm):
+    texts = [shots([problem]) for problem in load_problems(shared / "gsm8k/test.jsonl")[:16]]
+    plain, rounded = (perplexity(smollm, texts, each) for each in ("auto", "int8"))
+    assert 4 < plain < 8 and 0 < abs(rounded / plain - 1) < 0.01
+
+
+def test_int8_is_refused_without_the_native_kernels(tiny):
+    with pytest.raises(LoadError, match="--quantization int8 needs the CPU's native kernels"):
+        LLM(tiny(), quantization="int8", kernels="reference")
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -97,7 +97,15 @@ class Rig:
     """`model` is one of KINDS, and `other` the size of its second pool. `kind` replaces its cache."""
 
     def __init__(
-        self, capacity=10_000, kind=None, overlap=False, model="full", window=64, other=None, **options
+        self,
+        capacity=10_000,
+        kind=None,
+        overlap=False,
+        model="full",
+        window=64,
+        other=None,
+        pace=None,
+        **options,
     ):
         options, window = Options(**options), window * (model in ("sliding", "chunked"))
         self.engine = CheckingEngine(overlap, options.prefill_tokens or 256, window, model == "chunked")
@@ -107,7 +115,7 @@ class Rig:
         reuse = not options.disable_radix_cache
         self.cache = kind(capacity) if kind else make_cache(self.sizes, window, model == "chunked", reuse)
         self.capacity, self.outputs = capacity, []
-        self.scheduler = Scheduler(self.engine, self.cache, list(self.sizes), options)
+        self.scheduler = Scheduler(self.engine, self.cache, list(self.sizes), options, pace)
 
     def held(self):
         """For each pool, by the cache's own report, what is neither available nor evictable."""

@@ -33,7 +33,8 @@ class AttentionTask {
     fetch_ = locate(visits_[0], entries[0]);
     for (int i = 0; i < visits; ++i) {
       const Visit& visit = visits_[i];
-      const FetchList rest = std::exchange(fetch_, i + 1 < visits ? locate(visits_[i + 1], entries[(i + 1) % 2]) : FetchList{});
+      const FetchList rest =
+          std::exchange(fetch_, i + 1 < visits ? locate(visits_[i + 1], entries[(i + 1) % 2]) : FetchList{});
       pack(visit, entries[i % 2], rest);
       for_each_tile(visit.first * group_, visit.end * group_, [&]<int R>(int row) { attend<R>(visit, row); });
     }
@@ -65,7 +66,9 @@ class AttentionTask {
   }
 
   const float* inputs(int query) const { return a.qkv + token(query) * h.width() + head_ * group_ * h.dim; }
-  float* outputs(int query) const { return a.out + (size_t(first_ + query) * h.queries + head_ * group_) * h.dim; }
+  float* outputs(int query) const {
+    return a.out + (size_t(first_ + query) * h.queries + head_ * group_) * h.dim;
+  }
 
   __attribute__((noinline)) void begin_rows() {
     const int dim = h.dim, pairs = a.rotary_pairs, width = width_;
@@ -78,7 +81,8 @@ class AttentionTask {
       for (int head = head_ * group_, end = head + group_; head < end; ++head, ++row, x += dim) {
         const RotatedHead q(x, dim, a.query_norm, angles, pairs);
         uint32_t* const to = queries_ + row * query_stride_;
-        for (int i = 0; i < width; i += kPanel) F::store_row(to, i, q.at(i) * scale, q.at(i + kLanes) * scale);
+        for (int i = 0; i < width; i += kPanel)
+          F::store_row(to, i, q.at(i) * scale, q.at(i + kLanes) * scale);
         rows_[row] = {a.sinks ? a.sinks[head] * kLog2E : kNoBase, oldest, position};
         totals_[row] = Vec{a.sinks ? 1.f : 0.f};
       }
@@ -135,13 +139,14 @@ class AttentionTask {
   }
 
   // With few rows this waits for memory, so it keeps ahead of itself: through the `rest` of this block,
-  // and on into the next.
+  // and on into the next. Keys past the last are left stale, since masking replaces their scores.
   __attribute__((noinline)) void pack(const Visit& visit, const uint32_t* const* entries, FetchList rest) {
     const Pool<F> pool = pool_;
     const int count = visit.keys, ahead = ceil_div(kAheadWords, rest.words) + F::kPerWord;
     uint32_t *const keys = keys_, *const values = values_;
     FetchList following = fetch_;
-    for (int first = 0, asked = rest.next - entries; first < round_up(count, kPanel); first += kLanes) {
+    for (int first = 0, asked = rest.next - entries; first < round_up(count, kStepWords * F::kPerWord);
+         first += kLanes) {
       ROLLED for (int key = first; key < first + kLanes; key += F::kPerWord) {
         for (; asked < std::min(key, count) + ahead; ++asked) {
           if (asked < count) {
@@ -171,7 +176,8 @@ class AttentionTask {
                     pool_.words, reinterpret_cast<float*>(scores), kBlockKeys},
                    fetch_, ceil_div(keys, kPanel));
     if (visit.masked) {
-      for (int r = 0; r < R; ++r) mask(scores[r], rows[r].oldest - visit.position, rows[r].position - visit.position);
+      for (int r = 0; r < R; ++r)
+        mask(scores[r], rows[r].oldest - visit.position, rows[r].position - visit.position);
     }
 
     bool passed = false;
@@ -204,7 +210,7 @@ class AttentionTask {
   static INLINE void mask(Vec* scores, int oldest, int newest) {
     UNROLL for (int v = 0; v < kVectors; ++v) {
       const Ints key = lane_numbers() + v * kLanes;
-      scores[v] = (key >= oldest) & (key <= newest) ? scores[v] : splat(-INFINITY);
+      scores[v] = ((key >= oldest) & (key <= newest)) ? scores[v] : splat(-INFINITY);
     }
   }
 
@@ -218,7 +224,8 @@ class AttentionTask {
     if (!(peak - rows_[row].base > kHeadroom)) return;
     const Vec fade = exp2(splat(std::exchange(rows_[row].base, peak) - peak));
     totals_[row] *= fade;
-    for (float *sum = sums_ + row * width_, *end = sum + width_; sum < end; sum += kLanes) store(sum, load(sum) * fade);
+    for (float *sum = sums_ + row * width_, *end = sum + width_; sum < end; sum += kLanes)
+      store(sum, load(sum) * fade);
   }
 
   __attribute__((noinline)) void end_rows() const {
@@ -258,7 +265,9 @@ template <class F>
 void attention_in(Threads& threads, const AttentionArgs& a) {
   const Heads& h = a.heads;
   const Pool<F> pool{a.pool, h.keys, round_up(h.dim, kHeadAlign)};
-  const auto slot = [&](int token) { return (*a.slots)[(*a.starts)[(*a.sequences)[token]] + (*a.positions)[token]]; };
+  const auto slot = [&](int token) {
+    return (*a.slots)[(*a.starts)[(*a.sequences)[token]] + (*a.positions)[token]];
+  };
   const auto keys = [&](int token) { return a.qkv + token * h.width() + h.queries * h.dim; };
   threads.for_each(ceil_div(a.positions->size, kTokensAhead), [&](int task) {
     const int first = task * kTokensAhead, end = std::min(first + kTokensAhead, a.positions->size);

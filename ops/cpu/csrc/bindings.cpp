@@ -125,14 +125,21 @@ NB_MODULE(_core, m) {
              p.add("pack", &Kernels::pack,
                    {at<uint8_t>(data), at<void>(scales), encoding, inputs, rows, gated, at<uint32_t>(out)});
            })
-      .def("embed", [](Program& p, const Input* token_ids, MatrixTuple table, float scale,
-                       uintptr_t out) { p.add("embed", &Kernels::embed, {token_ids, matrix(table), scale, at(out)}); })
-      .def(
-          "rotary",
-          [](Program& p, const Input* positions, uintptr_t frequencies, int pairs, float scale,
-             uintptr_t out) { p.add("rotary", &Kernels::rotary, {positions, at(frequencies), pairs, scale, at(out)}); })
+      .def("embed",
+           [](Program& p, const Input* token_ids, MatrixTuple table, float scale, uintptr_t out) {
+             p.add("embed", &Kernels::embed, {token_ids, matrix(table), scale, at(out)});
+           })
+      .def("rotary",
+           [](Program& p, const Input* positions, uintptr_t frequencies, int pairs, float scale,
+              uintptr_t out) {
+             p.add("rotary", &Kernels::rotary, {positions, at(frequencies), pairs, scale, at(out)});
+           })
       .def("gather", [](Program& p, const Input* rows, uintptr_t x, int width,
                         uintptr_t out) { p.add("gather", &Kernels::gather, {rows, at(x), width, at(out)}); })
+      .def("copy",
+           [](Program& p, uintptr_t source, int count, int width, size_t stride, uintptr_t target) {
+             p.add("copy", &Kernels::copy, {at(source), count, width, stride, at(target)});
+           })
       .def("linear",
            [](Program& p, const Input* rows, uintptr_t x, NormTuple x_norm, MatrixTuple weight,
               uintptr_t residual, uintptr_t out) {
@@ -145,7 +152,8 @@ NB_MODULE(_core, m) {
       .def("add_normed",
            [](Program& p, const Input* rows, uintptr_t x, int width, NormTuple x_norm, uintptr_t residual,
               uintptr_t out) {
-             p.add("add_normed", &Kernels::add_normed, {rows, at(x), width, norm(x_norm), at(residual), at(out)});
+             p.add("add_normed", &Kernels::add_normed,
+                   {rows, at(x), width, norm(x_norm), at(residual), at(out)});
            })
       .def("experts",
            [](Program& p, const Input* rows, uintptr_t x, NormTuple x_norm, uintptr_t logits,
@@ -176,12 +184,14 @@ NB_MODULE(_core, m) {
       .def("sample",
            [](Program& p, uintptr_t logits, int rows, int vocab, uintptr_t temperature, uintptr_t top_k,
               uintptr_t top_p, uintptr_t min_p, uintptr_t draws, uintptr_t out) {
-             p.add("sample", &Kernels::sample, {at(logits), rows, vocab, at(temperature), at<int32_t>(top_k), at(top_p),
-                                      at(min_p), at<double>(draws), at<int32_t>(out)});
+             p.add("sample", &Kernels::sample,
+                   {at(logits), rows, vocab, at(temperature), at<int32_t>(top_k), at(top_p), at(min_p),
+                    at<double>(draws), at<int32_t>(out)});
            })
       .def("logprobs", [](Program& p, uintptr_t logits, int rows, int vocab, uintptr_t tokens, int top,
                           uintptr_t chosen, uintptr_t top_ids, uintptr_t top_values) {
-        p.add("logprobs", &Kernels::logprobs, {at(logits), rows, vocab, at<int32_t>(tokens), top, at(chosen),
-                                   at<int32_t>(top_ids), at(top_values)});
+        p.add("logprobs", &Kernels::logprobs,
+              {at(logits), rows, vocab, at<int32_t>(tokens), top, at(chosen), at<int32_t>(top_ids),
+               at(top_values)});
       });
 }

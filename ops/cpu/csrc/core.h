@@ -90,6 +90,13 @@ struct GatherArgs {
   float* out;
 };
 
+struct CopyArgs {
+  const float* source;  // `count` rows of `width`, `stride` apart, like the target
+  int count, width;
+  size_t stride;
+  float* target;
+};
+
 struct LinearArgs {
   const Input* rows;  // only its size is read
   const float* x;     // [rows, weight.inputs]
@@ -204,6 +211,7 @@ struct Kernels {
   void (*embed)(Threads&, const EmbedArgs&);
   void (*rotary)(Threads&, const RotaryArgs&);
   void (*gather)(Threads&, const GatherArgs&);
+  void (*copy)(Threads&, const CopyArgs&);
   void (*linear)(Threads&, const LinearArgs&);
   void (*add_normed)(Threads&, const AddNormedArgs&);
   void (*experts)(Threads&, const ExpertsArgs&);

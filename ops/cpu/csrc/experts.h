@@ -103,6 +103,8 @@ class Mixture {
 };
 
 template <bool kVnni>
-void experts(Threads& threads, const ExpertsArgs& a) { Mixture(a).run<kVnni>(threads); }
+void experts(Threads& threads, const ExpertsArgs& a) {
+  Mixture(a).run<kVnni>(threads);
+}
 
 }  // namespace radixserve::ISA

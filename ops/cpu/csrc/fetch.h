@@ -14,11 +14,13 @@ constexpr int kTokensAhead = 4;
 
 template <int kWords>
 INLINE void prefetch(const void* from) {
-  UNROLL for (int w = 0; w < kWords; w += kLineWords) __builtin_prefetch(static_cast<const uint32_t*>(from) + w);
+  UNROLL for (int w = 0; w < kWords; w += kLineWords)
+      __builtin_prefetch(static_cast<const uint32_t*>(from) + w);
 }
 
 INLINE void prefetch(const void* from, int words) {
-  ROLLED for (int w = 0; w < words; w += kLineWords) __builtin_prefetch(static_cast<const uint32_t*>(from) + w);
+  ROLLED for (int w = 0; w < words; w += kLineWords)
+      __builtin_prefetch(static_cast<const uint32_t*>(from) + w);
 }
 
 // Weights, which lie in the order of their use.
@@ -41,7 +43,8 @@ struct FetchList {
 
   INLINE void fetch_one() {
     const uint32_t* entry = *next++;
-    ROLLED for (const uint32_t* stop = entry + words; entry != stop; entry += kPieceWords) prefetch<kPieceWords>(entry);
+    ROLLED for (const uint32_t* stop = entry + words; entry != stop; entry += kPieceWords)
+        prefetch<kPieceWords>(entry);
   }
   INLINE void step() {
     if (next != end) fetch_one();

@@ -65,7 +65,8 @@ struct Int8 {
       Words sums[R * C];
       unrolled<R * C>([&](auto i) ALWAYS_INLINE { sums[i] = rows[i / C][kParts * kLanes + 1] + Words{}; });
       unrolled<kGroupWords * kParts * P / kHeld>([&](auto i) ALWAYS_INLINE {
-        constexpr int group = i % (P / kHeld), part = i / (P / kHeld) % kParts, word = i / (P / kHeld) / kParts;
+        constexpr int group = i % (P / kHeld), part = i / (P / kHeld) % kParts,
+                      word = i / (P / kHeld) / kParts;
         Words columns[2 * kHeld];
         unrolled<2 * kHeld>([&](auto c) ALWAYS_INLINE {
           const Words v = load<Words>(afresh(band) + word * kBand + group * kPanel + c * kLanes);

@@ -115,7 +115,8 @@ struct Linear {
   }
 
   // A block of rows with `count` panels of one band. This thread reads the weights at `then` next.
-  __attribute__((noinline)) void multiply_dense(const RowBlock& block, int first, int count, const uint32_t* then) const {
+  __attribute__((noinline)) void multiply_dense(const RowBlock& block, int first, int count,
+                                                const uint32_t* then) const {
     const int tiles = ceil_div(block.end - block.first, kTileRows);
     const int longest = tiles == 1 ? words : tiles <= kFewTiles ? kShortStretchWords : kStretchWords;
     const int stretch = round_up(ceil_div(words, ceil_div(words, longest)), kLineWords);
@@ -172,7 +173,8 @@ struct Linear {
       if (task.count <= 0) return;
       const RowBlock& block = blocks[task.block];
       if constexpr (F::kPerWord == 2) {
-        if (weight.encoding == Encoding::kMxfp4) return multiply_quantized<Mxfp4>(block, task.first, task.count);
+        if (weight.encoding == Encoding::kMxfp4)
+          return multiply_quantized<Mxfp4>(block, task.first, task.count);
         if (weight.encoding == Encoding::kFp8) return multiply_quantized<Fp8>(block, task.first, task.count);
       }
       const Division::Task after = division.task(share, number % each + 1);

@@ -1,4 +1,4 @@
-// Copying rows: of the embedding table, or of an activation.
+// Copying rows: of the embedding table, of an activation, or of a state.
 #pragma once
 
 #include "tile.h"
@@ -25,6 +25,12 @@ inline void gather(Threads& threads, const GatherArgs& a) {
   threads.for_each(a.rows->size, [&](int row) {
     std::copy_n(a.x + size_t((*a.rows)[row]) * a.width, a.width, a.out + size_t(row) * a.width);
   });
+}
+
+// A target that is touched for the first time costs far more than the copy, so all threads share that.
+inline void copy(Threads& threads, const CopyArgs& a) {
+  threads.for_each(
+      a.count, [&](int row) { std::copy_n(a.source + row * a.stride, a.width, a.target + row * a.stride); });
 }
 
 }  // namespace radixserve::ISA

@@ -49,18 +49,15 @@ struct Pool {
   // F::kPerWord values become one word of each column, in bands that are `stride` words apart.
   INLINE void pack_values(const uint32_t* const* entries, uint32_t* word, size_t stride) const {
     const uint32_t *from = entries[0] + words, *next = entries[F::kPerWord - 1] + words;
-    for (unsigned column = 0, end = width; column < end; column += kPanel) {
-      uint32_t* to = word + column_at(column, stride);
-      const Words v = load<Words>(from + column / F::kPerWord);
-      if constexpr (F::kPerWord == 2) {
-        const Words u = load<Words>(next + column / 2);
-        store(to, join_firsts(v, u));
-        store(to + kLanes, join_seconds(v, u));
-      } else {
-        store(to, v);
-        store(to + kLanes, load<Words>(from + column + kLanes));
-      }
-    }
+    const auto pack_panel = [&](uint32_t* to) ALWAYS_INLINE {
+      const Words v = load<Words>(from), u = load<Words>(F::kPerWord == 2 ? next : from + kLanes);
+      store(to, F::kPerWord == 2 ? join_firsts(v, u) : v);
+      store(to + kLanes, F::kPerWord == 2 ? join_seconds(v, u) : u);
+      from += F::words(kPanel), next += F::words(kPanel);
+    };
+    int left = width;
+    for (; left >= kBand; left -= kBand, word += stride) pack_panel(word), pack_panel(word + kPanel);
+    if (left) pack_panel(word);
   }
 };
 

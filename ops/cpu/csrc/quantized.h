@@ -97,8 +97,7 @@ struct QuantizedProduct {
     constexpr int P = tile_panels(kTileRows);
     alignas(64) uint32_t band[Decoded::words(kBlockInputs)][kBand];
     alignas(64) float sums[kTileRows][P * kPanel];
-    Product p{nullptr, row_stride, band[0], 0, Decoded::words(groups * kGroupInputs),
-              sums[0], P * kPanel};
+    Product p{nullptr, row_stride, band[0], 0, Decoded::words(groups * kGroupInputs), sums[0], P * kPanel};
     // Between them, the tiles fetch the next block.
     const int steps = ceil_div(count, kTileRows) * kStripPanels / P * p.words / kStepWords;
     FetchRange fetch{block + kBlockWords, block + 2 * kBlockWords, ceil_div(kBlockWords, steps)};

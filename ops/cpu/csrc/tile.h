@@ -15,7 +15,9 @@ constexpr int kTileRows = 6;
 constexpr int kBand = 2 * kPanel;
 
 // Where a column starts, among bands that are `stride` words apart.
-constexpr size_t column_at(unsigned column, size_t stride) { return column / kBand * stride + column % kBand; }
+constexpr size_t column_at(unsigned column, size_t stride) {
+  return column / kBand * stride + column % kBand;
+}
 
 // sums = rows @ bands, or if it `continues`, the chains go on from the sums.
 struct Product {
@@ -59,7 +61,8 @@ struct Format {
   // Writes a whole row, of which row(i) gives the vector from value i on.
   template <class Row>
   static INLINE void prepare(uint32_t* to, const Row& row, int inputs) {
-    for (int i = 0; i < round_up(inputs, kGroupInputs); i += kPanel) store_row(to, i, row(i), row(i + kLanes));
+    for (int i = 0; i < round_up(inputs, kGroupInputs); i += kPanel)
+      store_row(to, i, row(i), row(i + kLanes));
   }
 
   // R rows with P panels, from panel `first` on.

@@ -129,6 +129,16 @@ constexpr bool kDotBf16 = true;
 constexpr bool kDotBf16 = false;
 #endif
 
+// Has the compiler finish a value here, and keep it in its register.
+template <class V>
+INLINE void settle([[maybe_unused]] V& v) {
+#if defined(__aarch64__)
+  asm volatile("" : "+w"(v));
+#elif defined(__AVX512F__) || LANES == 8
+  asm volatile("" : "+v"(v));
+#endif
+}
+
 // sum_a += *x * a and sum_b += *x * b. With kPairs, each is the dot product of two bfloat16 pairs.
 template <bool kPairs>
 INLINE void accumulate(const uint32_t* x, Vec a, Vec b, Vec& sum_a, Vec& sum_b) {
@@ -148,15 +158,6 @@ INLINE void accumulate(const uint32_t* x, Vec a, Vec b, Vec& sum_a, Vec& sum_b) 
   }
 #endif
   sum_a = fma(v, a, sum_a), sum_b = fma(v, b, sum_b);
-#endif
-}
-
-// Has the compiler finish a value here.
-INLINE void settle([[maybe_unused]] Words& v) {
-#if defined(__aarch64__)
-  asm volatile("" : "+w"(v));
-#elif defined(__AVX512F__) || LANES == 8
-  asm volatile("" : "+v"(v));
 #endif
 }
 
@@ -217,7 +218,8 @@ INLINE Ints lane_numbers() { return count_up(Lanes{}); }
 
 // The first `count` floats, and `fill` in the other lanes.
 INLINE Vec load_first(const float* from, int count, float fill = 0) {
-  if (count >= kLanes) [[likely]] return load(from);
+  if (count >= kLanes) [[likely]]
+    return load(from);
 #ifdef __AVX512F__
   return _mm512_mask_loadu_ps(splat(fill), (1 << std::max(count, 0)) - 1, from);
 #else
@@ -228,7 +230,8 @@ INLINE Vec load_first(const float* from, int count, float fill = 0) {
 }
 
 INLINE void store_first(float* to, Vec v, int count) {
-  if (count >= kLanes) [[likely]] return store(to, v);
+  if (count >= kLanes) [[likely]]
+    return store(to, v);
 #ifdef __AVX512F__
   _mm512_mask_storeu_ps(to, (1 << std::max(count, 0)) - 1, v);
 #else

@@ -5,7 +5,7 @@ from radixserve.ops.cpu import CpuOps, _core
 from radixserve.ops.reference import ReferenceOps
 
 
-@pytest.fixture(params=_core.instruction_sets())
+@pytest.fixture(params=[name for name in _core.instruction_sets() if "vnni" not in name])
 def isa(request):
     torch.manual_seed(0)
     return request.param

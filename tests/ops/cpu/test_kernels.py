@@ -12,7 +12,7 @@ from tests.ops.rigs import Layer, batch_of, nested_sequences, sampling
 
 
 @pytest.mark.parametrize("gated", [False, True])
-@pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (33, 7), (64, 256), (200, 301)])
+@pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (33, 7), (64, 256), (200, 301), (900, 40)])
 def test_linear_matches_the_reference(ops, reference, tolerance, inputs, outputs, gated):
     weight = torch.randn(outputs * (1 + gated), inputs) / inputs**0.5
     bias, norm = torch.randn(len(weight)), Norm(torch.rand(inputs) + 0.5, 1e-5)
@@ -51,8 +51,13 @@ def test_embeddings_and_angles_are_scaled(ops, reference):
     assert_close(ops.rotary(frequencies, batch, 1.3), reference.rotary(frequencies, batch, 1.3))
 
 
-def test_a_row_of_linear_has_the_same_bits_in_any_batch_on_any_threads(ops, isa, dtype):
-    weight, x, norm = torch.randn(330, 150), torch.randn(203, 150), Norm(torch.rand(150), 1e-5)
+@pytest.mark.parametrize(("outputs", "inputs"), [(165, 150), (20, 900)])
+def test_a_row_of_linear_has_the_same_bits_in_any_batch_on_any_threads(ops, isa, dtype, outputs, inputs):
+    weight, x, norm = (
+        torch.randn(2 * outputs, inputs),
+        torch.randn(203, inputs),
+        Norm(torch.rand(inputs), 1e-5),
+    )
     whole = ops.linear(x, ops.pack(weight, gated=True), norm=norm)
     alone = CpuOps(dtype, isa, 1)
     packed = alone.pack(weight, gated=True)
@@ -107,6 +112,36 @@ def test_attention_has_the_same_bits_shared_alone_chunked_and_decoded(ops, isa, 
             parts = [cold.run([(slots[: at + chunk], at)]) for at in range(0, len(slots), chunk)]
             rows.append(torch.cat(parts)[start:])
         assert torch.equal(torch.cat(rows), together)
+
+
+@pytest.mark.parametrize("threads", [2, 5, 16, 61])
+def test_threads_divide_any_product_among_them(ops, isa, dtype, threads):
+    many = CpuOps(dtype, isa, threads)
+    for rows, outputs in ((1, 1), (3, 100), (400, 97), (7, 1000)):
+        weight, x = torch.randn(outputs, 8), torch.randn(rows, 8)
+        assert torch.equal(many.linear(x, many.pack(weight)), ops.linear(x, ops.pack(weight)))
+
+
+@pytest.mark.parametrize(("first", "slope"), [(-400, 4), (-64, 0.25), (400, -4), (-400, 0)])
+def test_attention_follows_scores_that_climb_or_fall_far(ops, reference, first, slope):
+    heads, qkv = Heads(1, 1, 32, scale=np.log(2)), torch.zeros(256, 3, 32)
+    qkv[:, 0, 0], qkv[:, 1, 0], qkv[:, 2] = 1, first + slope * torch.arange(256), torch.randn(256, 32)
+    batch = batch_of([(range(256), 0)])
+    got, expected = (
+        o.attention(qkv.flatten(1), None, heads, o.allocate_slots(heads, 256), batch)
+        for o in (ops, reference)
+    )
+    assert_close(got, expected, atol=2e-2, rtol=0)
+
+
+@pytest.mark.parametrize("spoiled", [0, 1, 2])
+def test_one_sequence_of_nan_leaves_the_others_alone(ops, spoiled):
+    layer = Layer(ops, Heads(8, 8, 32))
+    layer.run([(range(128), 0)])
+    sequences = [([*range(128), 500 + i], 128) for i in range(3)]
+    expected, others = layer.run(sequences), [i for i in range(3) if i != spoiled]
+    layer.qkv[500 + spoiled] = torch.nan
+    assert torch.equal(layer.run(sequences)[others], expected[others])
 
 
 def test_a_shared_block_is_read_through_the_first_sequence_alone(ops):
