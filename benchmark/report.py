@@ -96,7 +96,7 @@ def plot(results: Results) -> str:
             y += bar
         y += bar
     lines = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="720" height="{y}" font-family="sans-serif" font-size="13">',
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="720" height="{y}" style="font: 13px sans-serif">',
         '<rect width="100%" height="100%" fill="white"/>',
         f'<path d="M{left + full} 28V{y - bar}" stroke="#c2cad2" stroke-dasharray="4"/>',
         f'<text x="{left + full}" y="20" text-anchor="middle">100%</text>',

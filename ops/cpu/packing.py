@@ -12,7 +12,7 @@ ROUNDED_ROWS = 4096  # at a time, since they pass through float32
 
 
 def _in_bands(matrix: Tensor, panel: int, per_word: int, gated: bool) -> Tensor:
-    """[outputs, inputs] as [bands, words, 2 panels, parts, columns of a part, per_word], padded with zeros."""
+    """[outputs, inputs] as [bands, words, 2 panels, parts, columns of a part, per_word], zero-padded."""
     parts = matrix.reshape(2 if gated else 1, -1, matrix.shape[1])
     columns = panel // len(parts)
     padding = (0, -parts.shape[2] % (_core.STEP_WORDS * per_word), 0, -parts.shape[1] % (2 * columns))

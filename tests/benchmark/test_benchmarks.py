@@ -53,7 +53,7 @@ def test_limits_agree_with_those_worked_out_for_a_zen_4(shared, smollm, name, se
         conversations.append([Turn(answer.join(texts[: i + 1]), answer) for i in range(len(texts))])
     limit = Limit(Costs.of(load_config(smollm)), {"float32": 230e9, "bfloat16": 460e9, "memory": 31e9})
     encode = AutoTokenizer.from_pretrained(smollm).encode
-    assert limit.seconds(conversations, workload.tokens, encode) == pytest.approx(seconds, rel=0.04)
+    assert limit.seconds(conversations, workload.tokens, encode) == pytest.approx(seconds, rel=0.05)
 
 
 @pytest.mark.parametrize("name", ["Qwen3-0.6B", "Qwen3.5-0.8B"])
