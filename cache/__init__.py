@@ -3,6 +3,7 @@
 from radixserve.cache.base import (
     BasePrefixCache,
     CacheRequest,
+    Lookup,
     MatchPrefixParams,
     MatchResult,
     Order,
@@ -10,6 +11,7 @@ from radixserve.cache.base import (
 )
 from radixserve.cache.chunk import ChunkCache
 from radixserve.cache.lease import Lease
+from radixserve.cache.lmc import LMCRadixCache
 from radixserve.cache.mamba import MambaRadixCache
 from radixserve.cache.radix import RadixCache
 from radixserve.cache.swa import SWARadixCache
@@ -18,7 +20,9 @@ __all__ = [
     "BasePrefixCache",
     "CacheRequest",
     "ChunkCache",
+    "LMCRadixCache",
     "Lease",
+    "Lookup",
     "MambaRadixCache",
     "MatchPrefixParams",
     "MatchResult",

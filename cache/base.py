@@ -1,18 +1,22 @@
 """What the scheduler knows of a cache."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
 from radixserve.cache.lease import STATE_POOL, WINDOW_POOL, Lease, Leases
+from radixserve.cache.picture import Box
 from radixserve.cache.pool import SlotPool, Slots
 
 # Tokens that a decoding request may write before it gives up the window slots behind it.
 SLIDE_TOKENS = 128
 NEVER = 2**31
+
+Action = Literal["copy", "save", "load", "find", "touch", "clear"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,13 +60,55 @@ class MatchResult:
 
 @dataclass(frozen=True, slots=True)
 class Order:
-    """Bytes for the engine to move: in turn, and before it computes any token that was allocated later."""
+    """Bytes for the engine to move: in turn, and before it computes any token that was allocated later.
+
+    All but "copy" are for a tier, and concern the positions of `key` from `start` on. A "save" reads its
+    `source` in turn, and the rest may take longer. The length to report is, for "find", the longest at which
+    the tier lets a request resume; for "load" and "touch", the key's, or that at the first thing missing.
+    """
 
     id: int
-    action: Literal["copy"]
+    action: Action
     pool: str
     source: Slots
     target: Slots
+    key: RadixKey | None = None
+    start: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class Lookup:
+    """What a waiting request knows of the tier. It brings a new one each time that it joins the queue."""
+
+    pending: bool = False
+    start: int = 0  # tokens that the pools held
+    length: int = 0  # tokens that the tier holds
+    tier: str = ""
+    good_until: float = 0  # in evicted tokens
+    spent: bool = False  # whether it has had its one load
+    loaded: range = range(0)  # the positions that this brought
+    least_gain: int = 1
+
+    def gains(self, matched: int) -> bool:
+        """Whether a load is worth waiting for, when the pools hold so many tokens."""
+        return not self.spent and self.length >= matched + self.least_gain
+
+
+class Explanation(NamedTuple):
+    """Lengths of a key's prefixes."""
+
+    cached: int = 0  # where a request could resume
+    matched: int = 0  # in the tree
+    seen: int = 0  # in the tree now or earlier
+    extends: bool = False  # whether an earlier request ended there, and so did not part from this one
+
+
+class PoolUsage(NamedTuple):
+    capacity: int
+    available: int
+    evictable: int
+    pinned: int
+    evicted: int  # since the start
 
 
 class BasePrefixCache(ABC):
@@ -84,6 +130,7 @@ class BasePrefixCache(ABC):
         self._open_orders: dict[int, Lease] = {}  # those that a lease waits for
         self._order_count = 0
         self._leaving: set[Lease] = set()  # released, but kept until their orders are done
+        self._evicted = Counter[str]()
 
     @abstractmethod
     def match_prefix(self, params: MatchPrefixParams) -> MatchResult:
@@ -102,13 +149,59 @@ class BasePrefixCache(ABC):
         """
 
     def mark(
-        self, req: CacheRequest, key: RadixKey, span: range, returns: Collection[int], branches: Iterable[int]
+        self,
+        req: CacheRequest,
+        key: RadixKey,
+        span: range,
+        returns: Collection[int],
+        branches: Iterable[int],
+        pins: Collection[int] = (),
     ) -> list[tuple[int, int]]:
         """Choose where others may resume, before the positions `span` of `key` are computed.
 
         Requests are expected back at the lengths `returns`, and waiting ones part from this one at
-        `branches`. Gives the states to save on the way: after how many tokens, and where.
+        `branches`. `pins` are to be pinned. Gives the states to save on the way: after how many tokens,
+        and where.
         """
+        return []
+
+    def pin(self, key: RadixKey, seconds: float) -> bool:
+        """Keep a prefix for so long. False if no request could resume at its end, or pins are at their limit.
+
+        Pins give way, in `has_room` and `allocate`, to a lone request that does not fit beside them.
+        """
+        return False
+
+    def look_up(self, key: RadixKey, lookup: Lookup) -> bool:
+        """Ask the tier for a waiting request's key. False while the request should wait for the tier."""
+        return True
+
+    def fetch(self, req: CacheRequest, key: RadixKey, lookup: Lookup) -> bool:
+        """If the tier holds more than `req` has just matched, release `req`, and load that into the tree."""
+        return False
+
+    @property
+    def transferring(self) -> bool:
+        """Whether a tier has orders to finish."""
+        return False
+
+    def explain(self, key: RadixKey) -> Explanation:
+        """Changes nothing."""
+        return Explanation()
+
+    def usage(self) -> dict[str, PoolUsage]:
+        return {
+            name: PoolUsage(
+                pool.capacity,
+                pool.available,
+                self._evictable_in(name),
+                self._pinned(name),
+                self._evicted[name],
+            )
+            for name, pool in self._pools.items()
+        }
+
+    def picture(self) -> list[Box]:
         return []
 
     @abstractmethod
@@ -142,17 +235,19 @@ class BasePrefixCache(ABC):
         lease, needs = self._lease_of(req), dict.fromkeys(self._token_pools, tokens)
         if self._window:
             needs[WINDOW_POOL] = min(tokens, at_once + self._window - (lease.length - lease._oldest))
-        return self._finds_state(lease) and all(
-            self._room_for_requests(pool) >= n for pool, n in needs.items()
-        )
+        while not self._finds_state(lease) or any(self._room_for_requests(p) < n for p, n in needs.items()):
+            if not self._give_way():
+                return False
+        return True
 
     def allocate(self, req: CacheRequest, length: int) -> bool:
         """Grow the lease to `length` tokens, evicting as needed. False, with no change, if it cannot."""
         lease = self._lease_of(req)
         if length <= lease.length:
             return True
-        if not (self._finds_state(lease) and self._make_room(length - lease.length)):
-            return False
+        while not (self._finds_state(lease) and self._make_room(length - lease.length)):
+            if not self._give_way():
+                return False
         if STATE_POOL in self._pools and not len(lease._state):
             self._give_state(lease)
         self._take(self._leases.extend(lease, length))
@@ -187,7 +282,9 @@ class BasePrefixCache(ABC):
         """Forget everything. False, with no change, while any request holds a lease."""
         if self._leases:
             return False
+        evicted = self._evicted.copy()  # A flush is no sign of pressure.
         self.evict(self._evictable())
+        self._evicted = evicted
         return True
 
     def take_orders(self) -> list[Order]:
@@ -195,7 +292,7 @@ class BasePrefixCache(ABC):
         orders, self._new_orders = self._new_orders, []
         return orders
 
-    def finish_order(self, order_id: int) -> None:
+    def finish_order(self, order_id: int, length: int = 0, tier: str = "") -> None:
         if not (lease := self._open_orders.pop(order_id, None)):
             return
         lease._orders -= 1
@@ -206,10 +303,21 @@ class BasePrefixCache(ABC):
     def check_integrity(self) -> None:
         """Assert that every slot is free, cached or held by a request, exactly once."""
         for name, pool in self._pools.items():
-            pool.check([*self._cached(name), *(lease._own(name) for lease in self._leases)])
+            held = (lease._own(name) for lease in self._leases)
+            pool.check([*self._cached(name), *self._loading(name), *held])
 
     def _cached(self, pool: str) -> list[Slots]:
         return []
+
+    def _loading(self, pool: str) -> list[Slots]:
+        return []
+
+    def _pinned(self, pool: str) -> int:
+        return 0
+
+    def _give_way(self) -> bool:
+        """Find more room for a request that does not fit. False if there is no more."""
+        return False
 
     def _evictable_in(self, pool: str) -> int:
         return 0 if pool == STATE_POOL else self._evictable()
@@ -248,6 +356,10 @@ class BasePrefixCache(ABC):
         """The first position that window layers see from this one."""
         return position - position % self._window if self._chunked else max(position + 1 - self._window, 0)
 
+    def _first(self, pool: str, length: int) -> int:
+        """The first position that a request needs of a pool, to resume at `length`. A state is the last's."""
+        return length - 1 if pool == STATE_POOL else self._oldest(length) if pool == WINDOW_POOL else 0
+
     def _slide(self, lease: Lease, length: int) -> Slots:
         """Take from a lease the window slots that no token from `length` on can see."""
         behind = lease.slots(WINDOW_POOL)[lease._oldest : self._oldest(length)]
@@ -278,8 +390,22 @@ class BasePrefixCache(ABC):
 
     def _order_copy(self, lease: Lease | None, pool: str, source: Slots, target: Slots) -> None:
         """Have slots copied. A lease waits, and keeps all it holds and locks, until that is done."""
-        self._order_count += 1
-        self._new_orders.append(Order(self._order_count, "copy", pool, source.copy(), target.copy()))
+        order_id = self._order("copy", pool, source, target)
         if lease:
-            self._open_orders[self._order_count] = lease
+            self._open_orders[order_id] = lease
             lease._orders += 1
+
+    def _order(
+        self,
+        action: Action,
+        pool: str,
+        source: Slots,
+        target: Slots,
+        key: RadixKey | None = None,
+        start: int = 0,
+    ) -> int:
+        self._order_count += 1
+        self._new_orders.append(
+            Order(self._order_count, action, pool, source.copy(), target.copy(), key, start)
+        )
+        return self._order_count

@@ -1,5 +1,6 @@
 """What the caches share whose requests cannot always resume at any token."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Collection, Iterable
 
@@ -18,7 +19,13 @@ class HybridCache(RadixCache):
     """Keeps what it takes to resume where requests are likely to return."""
 
     def mark(
-        self, req: CacheRequest, key: RadixKey, span: range, returns: Collection[int], branches: Iterable[int]
+        self,
+        req: CacheRequest,
+        key: RadixKey,
+        span: range,
+        returns: Collection[int],
+        branches: Iterable[int],
+        pins: Collection[int] = (),
     ) -> list[tuple[int, int]]:
         lease = self._lease_of(req)
         if lease._node and lease._published and not lease._started:
@@ -27,9 +34,10 @@ class HybridCache(RadixCache):
                 self._protect(lease)
         lease._started = True
         _, from_tree = self._tree.walk(lease._node or self._tree.root, key.namespace, bytes(key))
-        for length in sorted({*returns, *branches, from_tree}):
-            worthwhile = length in returns or length >= lease._last_mark + MIN_GAP
-            if length - 1 in span and worthwhile and self._keep(lease, length):
+        for length in sorted({*returns, *pins, *branches, from_tree}):
+            worthwhile = length in returns or length in pins or length >= lease._last_mark + MIN_GAP
+            worth = math.inf if length in pins else length - lease._last_mark
+            if length - 1 in span and worthwhile and self._keep(lease, length, worth):
                 lease._last_mark = length
         return []
 
@@ -38,5 +46,5 @@ class HybridCache(RadixCache):
         """Note that the point where the lease resumed is hot."""
 
     @abstractmethod
-    def _keep(self, lease: Lease, length: int) -> bool:
-        """Add a resume point to the lease's marks, if there is room."""
+    def _keep(self, lease: Lease, length: int, worth: float) -> bool:
+        """Add a resume point to the lease's marks, if there is room for one that saves so many tokens."""

@@ -1,11 +1,15 @@
 """What requests hold in a cache, and the one table that lists their slots."""
 
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from radixserve.cache.pool import Slots
 from radixserve.cache.tree import Node
+
+if TYPE_CHECKING:
+    from radixserve.cache.base import RadixKey
 
 # This pool has one state for each request. All others have one slot for each token.
 STATE_POOL = "recurrent"
@@ -24,6 +28,8 @@ class Lease:
         self._room = 0
         self._state = np.empty(0, np.int32)
         self._node: Node | None = None  # the locked prefix; slots after it are the lease's own
+        self._key: RadixKey | None = None  # that prefix, once the lease has added to it
+        self._resumed = 0  # tokens that it matched
         self._orders = 0
         self._oldest = 0  # the first position with a slot in the window pool
         self._marks: dict[int, int] = {}  # resume points yet to be published, and the state saved at each

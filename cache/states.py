@@ -22,11 +22,12 @@ class States:
     floor at its last use. Each eviction raises the floor to what was evicted, so unused states age out.
     It also adds to the worth of the next state down, so a path is thinned evenly.
 
-    The `most_hot` states that were protected last are never evicted.
+    The `most_hot` states that were protected last are never evicted, and nor are pinned ones.
     """
 
     def __init__(self, most_hot: int) -> None:
         self.hot: OrderedDict[Node, None] = OrderedDict()
+        self.pinned: set[Node] = set()  # none of them hot
         self._most_hot = most_hot
         self._saved: dict[Node, _Saved] = {}
         self._heap: list[tuple[int, int, Node]] = []  # worths that may since have grown
@@ -41,6 +42,12 @@ class States:
 
     def slots(self) -> list[int]:
         return [saved.slot for saved in self._saved.values()]
+
+    def slot(self, node: Node) -> int:
+        return self._saved[node].slot
+
+    def keeps(self, node: Node) -> bool:
+        return node in self.hot or node in self.pinned
 
     def last(self, node: Node) -> Node:
         """The nearest node with a state, from this one up, or else the root."""
@@ -61,10 +68,20 @@ class States:
         return saved.slot
 
     def protect(self, node: Node) -> None:
+        if node in self.pinned:
+            return
         self.hot[node] = None
         self.hot.move_to_end(node)
         if len(self.hot) > self._most_hot:
             self.use(self.hot.popitem(last=False)[0])
+
+    def pin(self, node: Node) -> None:
+        self.hot.pop(node, None)
+        self.pinned.add(node)
+
+    def unpin(self, node: Node) -> None:
+        self.pinned.remove(node)
+        self.use(node)
 
     def remove(self, node: Node) -> int:
         self.hot.pop(node, None)
@@ -75,7 +92,7 @@ class States:
         slot, spared = None, []
         while self._heap:
             worth, _, node = top = heapq.heappop(self._heap)
-            if not self._counts(top) or node in self.hot:
+            if not self._counts(top) or self.keeps(node):
                 continue
             if node is spare:
                 spared.append(top)
@@ -93,7 +110,7 @@ class States:
 
     def check(self, nodes: set[Node]) -> None:
         queued = {entry[2] for entry in self._heap if self._counts(entry)}
-        assert queued | self.hot.keys() == self._saved.keys() <= nodes, (
+        assert queued | self.hot.keys() | self.pinned == self._saved.keys() <= nodes, (
             "a state is never evicted, or has left the tree"
         )
 

@@ -45,6 +45,8 @@ class SWARadixCache(HybridCache):
         super().publish(req, key)
         table = lease.slots(WINDOW_POOL)
         self._windows.offer(lease.slots()[start:end], table[start:end])
+        if self._tier:
+            self._tier.save(WINDOW_POOL, key, start, lease.slots())
         for length in [length for length in lease._marks if length <= end]:
             del lease._marks[length]
             self._windows.favour(table[self._oldest(length) : length])
@@ -62,7 +64,8 @@ class SWARadixCache(HybridCache):
             tokens = lease.slots()[lease._oldest : lease._published]
             assert np.array_equal(entries, self._windows.of(tokens)), "a lease's window is out of date"
         tokens = np.concatenate(self._cached("full"))
-        self._windows.check(tokens, np.concatenate([tokens[:0], *held]))
+        pinned = map(self._resume_slots, self._pins.until)
+        self._windows.check(tokens, np.concatenate([tokens[:0], *held, *pinned]))
 
     def _find(self, key: RadixKey) -> tuple[Node, int]:
         node, matched = super()._find(key)
@@ -78,7 +81,7 @@ class SWARadixCache(HybridCache):
             node = node.parent
         return node, length
 
-    def _keep(self, lease: Lease, length: int) -> bool:
+    def _keep(self, lease: Lease, length: int, worth: float) -> bool:
         lease._marks[length] = -1
         return True
 
@@ -90,6 +93,30 @@ class SWARadixCache(HybridCache):
 
     def _held(self, lease: Lease) -> Slots:
         return lease.slots(WINDOW_POOL)[lease._oldest : lease._published]
+
+    def _beside(self, pool: str, slots: Slots) -> Slots:
+        return self._windows.of(slots) if pool == WINDOW_POOL else slots
+
+    def _window_tokens(self, node: Node) -> Slots:
+        return self._tree.slots(node)[self._oldest(node.end) :]
+
+    def _resume_slots(self, node: Node) -> Slots:
+        return self._windows.of(self._window_tokens(node))
+
+    def _adopt(self, node: Node, loaded: Mapping[str, Slots]) -> None:
+        super()._adopt(node, loaded)
+        self._windows.offer(self._window_tokens(node), entries := loaded[WINDOW_POOL])
+        self._windows.favour(entries)
+        self._windows.let_go(entries)
+
+    def _hold(self, node: Node) -> None:
+        super()._hold(node)
+        self._windows.hold(entries := self._resume_slots(node))
+        self._windows.favour(entries)
+
+    def _let_go(self, node: Node) -> None:
+        self._windows.let_go(self._resume_slots(node))
+        super()._let_go(node)
 
     def _trim(self, leaf: Node, count: int) -> Slots:
         slots = super()._trim(leaf, count)
@@ -107,7 +134,11 @@ class SWARadixCache(HybridCache):
         return self._windows.evictable if pool == WINDOW_POOL else self._evictable()
 
     def _evict_from(self, pool: str, count: int) -> None:
-        (self._windows.evict if pool == WINDOW_POOL else self.evict)(count)
+        if pool == WINDOW_POOL:
+            self._windows.evict(count)
+            self._evicted[pool] += count
+        else:
+            self.evict(count)
 
     def _close(self, lease: Lease) -> None:
         self._windows.favour(self._held(lease))

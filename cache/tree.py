@@ -23,7 +23,9 @@ def common_tokens(a: bytes, b: bytes) -> int:
 class Node:
     """A run of tokens. A split leaves a node its end, so whatever is attached there stays valid."""
 
-    __slots__ = ("children", "edge", "end", "last_used", "locks", "parent", "resumes", "slots", "tokens")
+    __slots__ = (
+        "children", "edge", "end", "last_used", "locks", "parent", "pins", "resumes", "slots", "tokens"
+    )  # fmt: skip
 
     def __init__(self, parent: Node | None, edge: Hashable, tokens: bytes, slots: Slots) -> None:
         self.parent = parent
@@ -33,6 +35,7 @@ class Node:
         self.slots = slots  # in the full pool
         self.end: int = (parent.end if parent else 0) + self.size  # the length of its prefix
         self.locks = 0  # its holders, plus its locked children
+        self.pins = 0  # on it and below it
         self.last_used = 0
         self.resumes = 0  # requests that went on from its end, where a cache counts them
 
@@ -87,7 +90,7 @@ class Tree:
         count = end - node.parent.end
         head, tail = node.tokens[: count * TOKEN_BYTES], node.tokens[count * TOKEN_BYTES :]
         upper = Node(node.parent, node.edge, head, node.slots[:count].copy())
-        upper.locks, upper.last_used = min(node.locks, 1), node.last_used
+        upper.locks, upper.pins, upper.last_used = min(node.locks, 1), node.pins, node.last_used
         node.parent.children[node.edge] = upper
         node.parent, node.edge = upper, tail[:TOKEN_BYTES]
         node.tokens, node.slots = tail, node.slots[count:].copy()

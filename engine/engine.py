@@ -16,7 +16,10 @@ from radixserve.engine.guide import Guide
 from radixserve.engine.options import EngineOptions
 from radixserve.engine.pools import Pools, pool_sizes
 from radixserve.engine.sampler import Chosen, choose
-from radixserve.engine.step import Choices, Step, StepResult
+from radixserve.engine.step import Answer, Choices, Step, StepResult, TierUsage
+from radixserve.engine.tiers.setup import fingerprint, open_tiers
+from radixserve.engine.tiers.stack import Stack
+from radixserve.engine.tiers.transfers import Transfers
 from radixserve.errors import LoadError
 from radixserve.models.config import load_config
 from radixserve.models.decoder import Decoder
@@ -31,11 +34,13 @@ log = logging.getLogger(__name__)
 
 # Beside a GPU. A CPU's step takes far longer than its masks, and its cores are taken.
 MASK_THREADS = 8
+PROBE_TOKENS = 80  # past attention's first block of keys
 
 
 class Pending(NamedTuple):
     chosen: list[Chosen]
     orders: list[int]
+    answers: list[Answer]
     wait: Callable[[], None]
     guides: dict[int, Guide]  # those that have yet to get their token
 
@@ -97,7 +102,8 @@ class Engine:
         self.window, self.chunked = next(((heads.window, heads.chunked) for heads in windows), (0, False))
 
         dummy = options.load_format == "dummy"
-        weights = DummyWeights(ops.device) if dummy else Safetensors(fetch_weights(model, folder))
+        files = [] if dummy else fetch_weights(model, folder)
+        weights = DummyWeights(ops.device) if dummy else Safetensors(files)
         for layer in track(parts.loadable, "Loading weights", console=Console(stderr=True)):
             layer.load(weights)
         self.pools = Pools(parts, sizes)
@@ -105,14 +111,31 @@ class Engine:
         self._forward = ops.compile(self._model.forward, min(tokens, sizes["full"]), sequences)
         threads = min(max(host.usable_cores() // 2, 1), MASK_THREADS) if ops.asynchronous else 1
         self.grammars = Grammars(folder, self.config.vocab, self.config.eos_ids, threads)
-        self._last = Pending([], [], ops.fence(), {})
+        self._last = Pending([], [], [], ops.fence(), {})
+        self._transfers: Transfers | None = None
         self._warm_up()
+        if options.tiered:
+            mark, widths = fingerprint(folder, files, options, ops, self._probe()), self.pools.widths
+            tiers = open_tiers(options, mark, sum(size * widths[pool] for pool, size in sizes.items()))
+            self._transfers = Transfers(
+                Stack(tiers, mark, widths, self.window, self.chunked), self.pools, ops
+            )
+            log.info(
+                "Tiers: %s.", ", ".join(f"{each.label} of {each.capacity / 1e9:.3g} GB" for each in tiers)
+            )
+
+    def tier_usage(self) -> dict[str, TierUsage]:
+        return self._transfers.stack.usage() if self._transfers else {}
 
     @_memory_errors()
     def submit(self, step: Step) -> Pending:
+        batch, chosen, copies = step.batch, [], []
         for order in step.orders:
-            self.pools.carry_out(order)
-        batch, chosen = step.batch, []
+            if self._transfers and order.action != "copy":
+                self._transfers.start(order)
+            else:
+                self.pools.carry_out(order)
+                copies.append(order.id)
         if len(batch.token_ids):
             if batch.token_ids.min() < 0:
                 batch = self.ops.fill_in(batch, torch.cat([run.on_device for run in self._last.chosen]))
@@ -122,17 +145,33 @@ class Engine:
                 # the host waits for those, and computes masks from them.
                 self._last.tell_guides()
             chosen = choose(self.ops, self._model.logits, hidden, step, self.grammars)
-        self._last = Pending(chosen, [order.id for order in step.orders], self.ops.fence(), dict(step.guides))
+        answers = self._transfers.advance(idle=not len(batch.token_ids)) if self._transfers else []
+        self._last = Pending(chosen, copies, answers, self.ops.fence(), dict(step.guides))
         return self._last
 
     def collect(self, pending: Pending) -> StepResult:
         pending.wait()
         pending.tell_guides()
-        result = StepResult([], finished_orders=pending.orders)
+        result = StepResult([], finished_orders=pending.orders, answers=pending.answers)
         for run in pending.chosen:
             result.scores |= run.scores(len(result.tokens))
             result.tokens += run.tokens.tolist()
         return result
+
+    def _probe(self) -> bytes:
+        """What a fixed prompt leaves in the pools. It shows a change of numerics that nobody declared."""
+        if not self.ops.exact:
+            return b""
+        pools, zero = self.pools.sizes.keys() - {"recurrent"}, np.zeros(1, np.int32)
+        slots = np.arange(min(PROBE_TOKENS, *(self.pools.sizes[pool] for pool in pools)), dtype=np.int32)
+        tables = dict.fromkeys(pools, SlotTable(slots, zero, zero))
+        for start in range(0, len(slots), self.prefill_tokens):
+            at = slots[start : start + self.prefill_tokens]
+            self._forward(
+                Batch(at % self.config.vocab, at, 0 * at, zero, tables, StateTable(zero, 0 * at - 1))
+            )
+        written = (self.pools.read(pool, slots if pool in pools else zero) for pool in self.pools.sizes)
+        return b"".join(data.numpy().tobytes() for data in written)
 
     def _warm_up(self) -> None:
         """One token, in a slot that nobody holds yet, so that no request waits for a kernel to compile."""

@@ -57,6 +57,16 @@ class EngineOptions:
         "auto", "on CUDA; auto is flashinfer where it is installed", choices=("auto", "flashinfer", "triton")
     )
     disable_cuda_graph: bool = option(False, "launch each decoding step's kernels one by one")
+    enable_hierarchical_cache: bool = option(False, "keep prefixes in host memory too, below the GPU's")
+    hicache_size: float | None = option(None, "GB of that (default: twice the pools' size)", most=2**20)
+    cache_dir: str | None = option(None, "a folder that keeps prefixes across restarts and servers")
+    cache_dir_size: float = option(16, "GB of that", most=2**30)
+    enable_lmcache: bool = option(False, "keep prefixes in LMCache too")
+    lmcache_args: str = option("", "LMCache's own flags, in one string")
+
+    @property
+    def tiered(self) -> bool:
+        return self.enable_hierarchical_cache or self.cache_dir is not None or self.enable_lmcache
 
     def __post_init__(self) -> None:
         for spec in fields(self):
@@ -69,3 +79,9 @@ class EngineOptions:
             if not (isinstance(value, int | value_type(spec)) and 0 < value <= most):
                 kind = "an integer" if value_type(spec) is int else "a number"
                 raise LoadError(f"{flag} must be {kind} above 0 and at most {most:,}, not {value!r}.")
+        if self.hicache_size and not self.enable_hierarchical_cache:
+            raise LoadError("--hicache-size needs --enable-hierarchical-cache.")
+        if self.lmcache_args and not self.enable_lmcache:
+            raise LoadError("--lmcache-args needs --enable-lmcache.")
+        if self.cache_dir == "":
+            raise LoadError("--cache-dir is empty. Name a folder, or leave it out.")

@@ -1,9 +1,13 @@
 """The memory behind the cache's slot numbers."""
 
+import torch
+from torch import Tensor
+
 from radixserve.engine.options import EngineOptions
 from radixserve.engine.step import Order
 from radixserve.errors import LoadError
 from radixserve.models.layers import Parts
+from radixserve.ops.batch import Ints
 
 MIN_SLOTS = 256
 MIN_STATES = 2  # a cached one, and the copy that a request works on
@@ -72,15 +76,30 @@ class Pools:
 
     def __init__(self, parts: Parts, sizes: dict[str, int]) -> None:
         self.sizes = sizes
-        self._ops, self._layers = parts.ops, parts.attention
-        for layer in self._layers:
+        self.widths = dict.fromkeys(sizes, 0)  # bytes of a slot or a state, in all layers
+        self._ops, self._stores = parts.ops, {pool: list[Tensor]() for pool in sizes}
+        for layer in parts.attention:
             layer.store = self._ops.allocate_slots(layer.heads, sizes[layer.heads.pool])
+            self._stores[layer.heads.pool].append(layer.store)
+            self.widths[layer.heads.pool] += self._ops.slot_bytes(layer.heads)
         if rules := parts.recurrent:
             # One tensor for all layers, so that a state is copied in one operation.
             states = self._ops.allocate_states(rules[0].heads, len(rules) * sizes["recurrent"])
             self._states = states.view(len(rules), sizes["recurrent"], -1)
             for rule, store in zip(rules, self._states, strict=True):
                 rule.store = store
+            self._stores["recurrent"], self.widths["recurrent"] = (
+                list(self._states),
+                self._states[:, 0].nbytes,
+            )
+
+    def read(self, pool: str, slots: Ints) -> Tensor:
+        stores = self._stores[pool]
+        return self._ops.read_slots(stores, slots) if stores else torch.empty(0, dtype=torch.uint8)
+
+    def write(self, pool: str, slots: Ints, data: Tensor) -> None:
+        if stores := self._stores[pool]:
+            self._ops.write_slots(stores, slots, data)
 
     def carry_out(self, order: Order) -> None:
         if order.pool == "recurrent":
@@ -88,6 +107,5 @@ class Pools:
                 self._ops.copy_state(self._states, at, to)
             return
         source, target = self._ops.upload(order.source), self._ops.upload(order.target)
-        for layer in self._layers:
-            if layer.heads.pool == order.pool:
-                self._ops.copy_slots(layer.store, source, target)
+        for store in self._stores[order.pool]:
+            self._ops.copy_slots(store, source, target)

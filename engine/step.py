@@ -18,11 +18,23 @@ _ROW = struct.Struct("=iiQfiff")  # the fields of Choices
 _ROWS = np.dtype(",".join(_ROW.format[1:]))
 
 
+class Key(Protocol):
+    @property
+    def namespace(self) -> str | None: ...
+    def __bytes__(self) -> bytes: ...
+
+
 class Order(Protocol):
-    """Slots to copy within a pool."""
+    """As the cache defines it."""
 
     @property
     def id(self) -> int: ...
+    @property
+    def action(self) -> str: ...
+    @property
+    def key(self) -> Key | None: ...
+    @property
+    def start(self) -> int: ...
     @property
     def pool(self) -> str: ...
     @property
@@ -78,8 +90,27 @@ class TokenScore(NamedTuple):
     top: list[tuple[int, float]]  # likeliest first
 
 
+class Answer(NamedTuple):
+    """To an order for a tier."""
+
+    id: int
+    length: int = 0
+    tier: str = ""
+
+
+class TierUsage(NamedTuple):
+    """In bytes, which are 0 where the tier does not tell. The counts are since the start."""
+
+    used: int
+    capacity: int
+    read: int
+    written: int
+    faults: int  # entries that could not be read or written
+
+
 @dataclass(slots=True)
 class StepResult:
     tokens: list[int]  # for each output row
     scores: dict[int, TokenScore] = field(default_factory=dict)  # by output row, where asked for
-    finished_orders: list[int] = field(default_factory=list)
+    finished_orders: list[int] = field(default_factory=list)  # its copies
+    answers: list[Answer] = field(default_factory=list)  # to orders of this step or earlier ones

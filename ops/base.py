@@ -1,7 +1,7 @@
 """The interface between models and devices."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -25,11 +25,14 @@ class Ops(ABC):
     """Operations on activations of [rows, width], in a precision of the device's choice."""
 
     name: str
+    numerics: str  # what decides the last bits of its results
+    exact = False  # whether those are the same in any batch
     device: torch.device
     dtype: torch.dtype  # of weights and slots
     asynchronous = False  # whether operations return before they are done
     multiplies_int8 = False
     prefill_tokens = 256  # in a step: enough to reach full speed, and no more, since streams wait for them
+    transfer_bytes = 64 << 20  # loaded from a tier in a step
     logit_rows = 96  # held at once: enough to hide reading the head
 
     @abstractmethod
@@ -84,6 +87,22 @@ class Ops(ABC):
     def copy_state(self, stores: Tensor, source: int, target: int) -> None:
         """Copy a state in each of the stores, which are [layers, states, size]."""
         stores[:, target] = stores[:, source]
+
+    def read_slots(self, stores: Sequence[Tensor], slots: Ints) -> Tensor:
+        """The bytes of slots or states, as [slots, stores, bytes] on the host. As `download`, for waiting."""
+        index = self.upload(slots)
+        return self.download(torch.stack([store[index] for store in stores], 1).flatten(2).view(torch.uint8))
+
+    def write_slots(self, stores: Sequence[Tensor], slots: Ints, data: Tensor) -> None:
+        """Put back bytes that `read_slots` gave, and that have been through `stage`."""
+        index, data = self.upload(slots), data.to(self.device, non_blocking=True)
+        rows = data.view(stores[0].dtype).view(len(slots), len(stores), *stores[0].shape[1:])
+        for layer, store in enumerate(stores):
+            store[index] = rows[:, layer]
+
+    def stage(self, data: Tensor) -> Tensor:
+        """The same bytes, where the device can fetch them without the host's waiting. For any thread."""
+        return data
 
     @abstractmethod
     def embed(self, table: Packed, batch: Batch, scale: float = 1) -> Tensor:

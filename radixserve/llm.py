@@ -101,7 +101,10 @@ class LLM:
 
     def _flush(self) -> bool:
         self._abort_abandoned()
-        return self._scheduler.handle(Flush(0)) == [Flushed(0, True)]
+        self._settle()
+        flushed = self._scheduler.handle(Flush(0)) == [Flushed(0, True)]
+        self._settle()
+        return flushed
 
     def _step(self, waiting: Inbox) -> None:
         if waiting:  # Another caller's step has filled it.
@@ -112,6 +115,12 @@ class LLM:
             inbox.append(part := RequestError(output.error) if output.error else generation.advance(output))
             if isinstance(part, RequestError) or part.finish_reason:
                 self._abort(output.id)
+        self._settle()
+
+    def _settle(self) -> None:
+        """Let the tiers finish, since no step may ever follow."""
+        while self._scheduler.cache.transferring and not self._open:
+            self._scheduler.step()
 
     def _abort_abandoned(self) -> None:
         while self._abandoned:

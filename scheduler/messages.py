@@ -5,7 +5,9 @@ from typing import Literal
 
 from msgspec import Struct
 
-from radixserve.engine.step import TokenScore
+from radixserve.cache.base import Explanation, PoolUsage
+from radixserve.cache.picture import Box
+from radixserve.engine.step import TierUsage, TokenScore
 
 FinishReason = Literal["stop", "length", "abort"]
 
@@ -37,6 +39,7 @@ class Generate(Struct, tag=True):
     # For llguidance, and known to compile. Once it is complete, the request ends with the reason "stop".
     grammar: str | None = None
     boundaries: list[int] = []  # lengths at which later prompts are likely to part from this one
+    pins: dict[int, float] = {}  # lengths of prefixes to keep, and for how many seconds
 
 
 class Abort(Struct, tag=True):
@@ -46,6 +49,17 @@ class Abort(Struct, tag=True):
 
 class Flush(Struct, tag=True):
     id: int
+
+
+class Explain(Struct, tag=True):
+    id: int
+    tokens: list[int]  # those that a request could take from the cache
+    namespace: str | None = None
+
+
+class Inspect(Struct, tag=True):
+    id: int
+    picture: bool = False
 
 
 class Output(Struct, tag=True, array_like=True, gc=False):
@@ -65,6 +79,34 @@ class Flushed(Struct, tag=True, array_like=True):
     flushed: bool
 
 
+class Explained(Struct, tag=True):
+    id: int
+    pools: Explanation
+    stored: int  # tokens that a request would have after loading from a tier, or 0
+    tier: str
+    lacks: str  # the pool that can keep a request from resuming within its match, if any
+
+
+class Histogram(Struct):
+    counts: list[int]  # up to each of stats.BOUNDS, and past the last
+    seconds: float = 0
+
+
+class Snapshot(Struct, tag=True):
+    """Counts are since the start."""
+
+    id: int
+    running: int
+    waiting: int
+    counts: dict[str, int]
+    cached: dict[str, int]  # prompt tokens, by tier
+    finished: dict[str, int]  # requests, by reason
+    latencies: dict[str, Histogram]
+    pools: dict[str, PoolUsage]
+    tiers: dict[str, TierUsage]
+    picture: list[Box]
+
+
 class Ready(Struct, tag=True):
     """What the front end must know to send only requests that can run."""
 
@@ -80,5 +122,5 @@ class Failed(Struct, tag=True):
     message: str
 
 
-Command = Generate | Abort | Flush
-Reply = Output | Flushed
+Command = Generate | Abort | Flush | Explain | Inspect
+Reply = Output | Flushed | Explained | Snapshot

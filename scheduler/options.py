@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from radixserve.engine.options import EngineOptions, option
+from radixserve.errors import LoadError
 
 UNCHUNKED = 16_384
 
@@ -20,6 +21,11 @@ class Options(EngineOptions):
     )
     disable_radix_cache: bool = option(False, "reuse nothing between requests")
     disable_overlap_schedule: bool = option(False, "plan a step only once the GPU has finished the last")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.tiered and self.disable_radix_cache:
+            raise LoadError("--disable-radix-cache leaves nothing to store in a tier. Leave one of them out.")
 
     @property
     def prefill_tokens(self) -> int | None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from msgspec import Struct
 
-from radixserve.cache import BasePrefixCache, Lease, MatchPrefixParams, RadixKey
+from radixserve.cache import BasePrefixCache, Lease, Lookup, MatchPrefixParams, RadixKey
 from radixserve.scheduler.pace import Pace
 from radixserve.scheduler.queue import MIN_SHARED, Queue
 from radixserve.scheduler.request import Request
@@ -75,6 +75,12 @@ def plan_batch(queue: Queue, running: list[Request], cache: BasePrefixCache, bud
 def publish(request: Request, cache: BasePrefixCache) -> None:
     cache.publish(request, request.key(request.confirmed))
     _note_neighbourhood(request)
+    while request.pins and request.pins[-1][0] <= request.confirmed:
+        length, seconds = request.pins.pop()
+        # A place that the match passed may have no state or window. Where the match ended has.
+        if length < request.resumed and cache.probe(request.key(length)) < length:
+            length = request.resumed
+        request.refused_pins += not cache.pin(request.key(length), seconds)
 
 
 def retire(request: Request, running: list[Request], cache: BasePrefixCache) -> None:
@@ -121,12 +127,17 @@ def _admissions(
     for request in queue.ranked(cache):
         if _follows(request, prefilling, cache):
             continue
-        # A request that does not fit is not passed over, or a long one could wait for ever.
-        headroom = HEADROOM * len(running)
-        if not _admit(
-            request, promised + headroom, STEPS_IN_FLIGHT * budget.prefill_tokens + headroom, cache
-        ):
-            return
+        key, lookup, headroom = request.reusable(), request.lookup, HEADROOM * len(running)
+        if may_start := cache.look_up(key, lookup):
+            length = cache.match_prefix(MatchPrefixParams(key, request, cow_mamba=True)).length
+            needed = len(request.tokens) - length + promised + headroom
+            # A request that does not fit is not passed over, or a long one could wait for ever.
+            if not cache.has_room(request, needed, STEPS_IN_FLIGHT * budget.prefill_tokens + headroom):
+                return cache.release(request)
+        if not may_start or cache.fetch(request, key, lookup):  # It waits for the tier, and keeps its room.
+            promised += len(request.tokens) - (lookup.length if lookup.spent else lookup.start)
+            continue
+        _start(request, length)
         queue.remove(request)
         running.append(request)
         prefilling.append(request)
@@ -150,16 +161,14 @@ def _follows(request: Request, prefilling: list[Request], cache: BasePrefixCache
     return False
 
 
-def _admit(request: Request, promised: int, at_once: int, cache: BasePrefixCache) -> bool:
-    match = cache.match_prefix(MatchPrefixParams(request.reusable(), request, cow_mamba=True))
-    if not cache.has_room(request, len(request.tokens) - match.length + promised, at_once):
-        cache.release(request)
-        return False
-    request.resume_at(match.length)
+def _start(request: Request, length: int) -> None:
+    request.resume_at(length)
     if request.cached_tokens is None:
-        request.cached_tokens = min(match.length, len(request.spec.prompt))
+        request.cached_tokens = cached = min(length, len(request.spec.prompt))
+        loaded = request.lookup.loaded
+        request.loaded = request.lookup.tier, len(range(loaded.start, min(loaded.stop, cached)))
+    request.lookup = Lookup()
     _note_neighbourhood(request)
-    return True
 
 
 def _preempt(works: list[Work], queue: Queue, running: list[Request], cache: BasePrefixCache) -> Request:
@@ -182,7 +191,9 @@ def _schedule(request: Request, count: int, decodes: bool, queue: Queue, cache: 
         # The last token is always computed again, so a prompt that is sent again resumes just before it.
         returns = [*request.spec.boundaries, request.spec.score_from, request.prompt_length - 1]
         key = RadixKey(request.tokens, request.spec.namespace)
-        work.saves = cache.mark(request, key, range(start, end), returns, queue.branches(request))
+        work.saves = cache.mark(
+            request, key, range(start, end), returns, queue.branches(request), request.spec.pins
+        )
     request.scheduled = end
     request.expected += work.samples
     return work

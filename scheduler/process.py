@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -15,6 +16,8 @@ from radixserve.errors import LoadError
 from radixserve.scheduler.messages import Command, Failed, Ready, Reply
 from radixserve.scheduler.options import Options
 from radixserve.scheduler.scheduler import Scheduler
+
+WRITE_SECONDS = 3  # for the tiers, at the end
 
 Start = Callable[[str, Path, Options], tuple[Scheduler, Ready]]
 
@@ -45,22 +48,28 @@ def serve(scheduler: Scheduler, socket: zmq.Socket[bytes]) -> None:
         while not (scheduler.busy or replies) or socket.poll(0):
             for command in decoder.decode(socket.recv()):
                 replies += scheduler.handle(command)
+            replies += scheduler.inspector.explained()
         if scheduler.busy:
             replies += scheduler.step()
+            replies += scheduler.inspector.explained()
         if replies:
             socket.send(msgpack.encode(replies))
 
 
-def _exit_with_parent() -> None:
+def _exit_with_parent(started: list[Scheduler]) -> None:
     """The parent holds our standard input open, so it closes however the parent dies."""
     os.read(sys.stdin.fileno(), 1)
+    deadline = time.monotonic() + WRITE_SECONDS
+    while started and started[0].cache.transferring and time.monotonic() < deadline:
+        time.sleep(0.01)
     os._exit(0)
 
 
 def main(start: Start | None = None) -> None:
     """A benchmark may `start` a scheduler of its own."""
     launch = json.decode(sys.stdin.buffer.readline(), type=Launch)
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    started: list[Scheduler] = []
+    threading.Thread(target=_exit_with_parent, args=[started], daemon=True).start()
     configure_logging()
     socket = open_socket(zmq.Context())
     socket.connect(launch.address)
@@ -72,6 +81,7 @@ def main(start: Start | None = None) -> None:
         socket.send(msgpack.encode(Failed(str(error))))
         threading.Event().wait()  # for the parent to read that, and leave
     else:
+        started.append(scheduler)
         gc.freeze()  # or each full collection would pause the streams to walk torch's objects
         socket.send(msgpack.encode(ready))
         try:

@@ -3,9 +3,10 @@
 import copy
 from array import array
 from collections.abc import Iterable, Sequence
+from time import monotonic
 from typing import TYPE_CHECKING, Self
 
-from radixserve.cache import Lease, RadixKey
+from radixserve.cache import Lease, Lookup, RadixKey
 from radixserve.engine.guide import Guide
 from radixserve.engine.penalties import Penalties, has_penalties
 from radixserve.engine.step import SAMPLE, Choices, TokenScore
@@ -19,8 +20,12 @@ class Request:
     def __init__(self, spec: Generate, arrival: int) -> None:
         self.spec = spec
         self.arrival = arrival  # the step at which it came
+        self.arrived = monotonic()
         self.tokens = array("i", spec.prompt + spec.output)
         self.lease: Lease | None = None
+        self.lookup = Lookup()
+        self.pins = sorted(spec.pins.items(), reverse=True)  # those yet to be placed
+        self.refused_pins = 0
         self.scheduled = 0  # tokens given to the engine
         self.confirmed = 0  # tokens that the engine has reported as computed
         self.resumed = 0  # tokens that it took from the cache when it was last admitted
@@ -29,6 +34,8 @@ class Request:
         self.neighbourhood = b""  # sorts it beside the requests that share its slots
         self.placed = False  # whether the batch is sorted by that
         self.cached_tokens: int | None = None  # what it found when first admitted
+        self.loaded = "", 0  # the tier that some of that came from, and how much
+        self.counted = False  # whether the statistics know of its admission
         # Positions whose logits have yet to score the prompt's next token.
         self.unscored = range(
             spec.score_from, len(spec.prompt) - 1 if spec.score_prompt and not spec.output else 0

@@ -1,15 +1,26 @@
 """The main loop's body."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any, Protocol
 
 from radixserve.cache import BasePrefixCache
 from radixserve.engine.grammars import Grammars
-from radixserve.engine.step import Step, StepResult
+from radixserve.engine.step import Step, StepResult, TierUsage
 from radixserve.scheduler.batching import Batcher
 from radixserve.scheduler.compiling import Compiling
-from radixserve.scheduler.messages import Abort, Command, Flush, Flushed, Generate, Output, Reply
+from radixserve.scheduler.inspection import Inspector
+from radixserve.scheduler.messages import (
+    Abort,
+    Command,
+    Explain,
+    Flush,
+    Flushed,
+    Generate,
+    Inspect,
+    Output,
+    Reply,
+)
 from radixserve.scheduler.options import Options
 from radixserve.scheduler.pace import Pace
 from radixserve.scheduler.planner import Budget, Work, plan_batch, publish, retire
@@ -38,6 +49,7 @@ class Scheduler:
         pools: Sequence[str],
         options: Options,
         pace: Pace | None = None,
+        tiers: Callable[[], dict[str, TierUsage]] = dict,
     ) -> None:
         self.engine, self.cache = engine, cache
         self.queue = Queue(options.schedule_policy)
@@ -50,10 +62,11 @@ class Scheduler:
         self._requests: dict[int, Request] = {}
         self._steps = 0
         self._stats = Stats()
+        self.inspector = Inspector(cache, self._stats, tiers)
 
     @property
     def busy(self) -> bool:
-        return bool(self._requests or self._in_flight)
+        return bool(self._requests or self._in_flight or self.cache.transferring)
 
     def handle(self, command: Command) -> list[Reply]:
         match command:
@@ -61,9 +74,15 @@ class Scheduler:
                 self._add(Request(command, self._steps))
             case Abort() if command.id in self._requests:
                 self._remove(request := self._requests[command.id])
+                self._stats.finish(request, "abort")
                 return [request.report("abort")] if command.report else []
             case Flush():
                 return [Flushed(command.id, not self._requests and self.cache.flush())]
+            case Explain():
+                self.inspector.explain(command)
+            case Inspect():
+                running = len(self.running)
+                return [self.inspector.snapshot(command, running, len(self._requests) - running)]
         return []
 
     def step(self) -> list[Output]:
@@ -98,13 +117,14 @@ class Scheduler:
 
     def _queue_compiled(self) -> list[Output]:
         """Returns the ends of those whose grammar does not compile."""
-        if len(self._compiling) == len(self._requests) and not self._in_flight:
+        if len(self._compiling) == len(self._requests) and not (self._in_flight or self.cache.transferring):
             self._compiling.nap()
         failed = []
         for request, future in self._compiling.done():
             if error := future.exception():
                 failed.append(request.fail(f"The grammar does not compile: {error}"))
                 self._remove(request)
+                self._stats.finish(request, "error")
             else:
                 self._compiling.remove(request)
                 request.follow(future.result().deep_copy(), self.engine.grammars.eos_ids)
@@ -116,12 +136,16 @@ class Scheduler:
         self._steps += 1
         works = plan_batch(self.queue, self.running, self.cache, self._budget)
         orders = self.cache.take_orders()
-        return (works, self.engine.submit(self._batcher.build(works, orders))) if works or orders else None
+        if not (works or orders or self.cache.transferring):
+            return None
+        return works, self.engine.submit(self._batcher.build(works, orders))
 
     def _advance(self, works: list[Work], result: StepResult) -> list[Output]:
         """Confirm a step: publish its prefixes, hand out its tokens, and retire what has finished."""
         for order in result.finished_orders:
             self.cache.finish_order(order)
+        for answer in result.answers:
+            self.cache.finish_order(*answer)
         outputs, tokens, scores, interval = [], result.tokens, result.scores, self.cache.publish_interval
         for work in works:
             request, row = work.request, work.row
@@ -139,6 +163,7 @@ class Scheduler:
                     if output.error and not request.restarted:  # The fault may be a sharer's: see Grammars.
                         self._add(request.restart())
                         continue
+                    self._stats.finish(request, "error" if output.error else output.finish)
                 outputs.append(output)
         return outputs
 

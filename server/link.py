@@ -7,17 +7,17 @@ import sys
 import tempfile
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from pathlib import Path
-from subprocess import PIPE, Popen
-from typing import TYPE_CHECKING
+from subprocess import PIPE, Popen, TimeoutExpired
+from typing import TYPE_CHECKING, TypeVar
 
 import zmq
 import zmq.asyncio
 from msgspec import json, msgpack
 
 from radixserve.errors import LoadError, load_errors
-from radixserve.scheduler.messages import Abort, Command, Failed, Flush, Flushed, Output, Ready, Reply
+from radixserve.scheduler.messages import Abort, Command, Failed, Output, Ready, Reply
 from radixserve.scheduler.options import Options
-from radixserve.scheduler.process import Launch, open_socket
+from radixserve.scheduler.process import WRITE_SECONDS, Launch, open_socket
 from radixserve.server.text.completion import Completion
 
 if TYPE_CHECKING:  # It imports transformers, which must wait until the scheduler process has started.
@@ -25,6 +25,8 @@ if TYPE_CHECKING:  # It imports transformers, which must wait until the schedule
 
 EXIT_POLL_MS = 200
 BACKLOG_STEPS = 64
+
+R = TypeVar("R")
 
 
 class SchedulerGone(Exception):
@@ -124,10 +126,11 @@ class SchedulerLink:
         """End those that are still running. Their readers get what there is."""
         self._send([Abort(request_id, report=True) for request_id in request_ids])
 
-    async def flush(self, request_id: int) -> bool:
-        with self._exchange([Flush(request_id)]) as inbox:
+    async def ask(self, command: Command, kind: type[R]) -> R:
+        with self._exchange([command]) as inbox:
             (reply,) = await inbox.take()
-            return isinstance(reply, Flushed) and reply.flushed
+            assert isinstance(reply, kind)
+            return reply
 
     @contextlib.contextmanager
     def _exchange(self, commands: Sequence[Command]) -> Iterator[Inbox]:
@@ -167,9 +170,12 @@ def launch_scheduler(model: str, folder: Path, options: Options, module: str) ->
         command = [sys.executable, "-P", "-m", module]
         env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}  # It imports just what we would.
         with Popen(command, env=env, stdin=PIPE, bufsize=0, process_group=0) as process:
+            assert process.stdin
             try:
-                assert process.stdin
                 process.stdin.write(json.encode(launch) + b"\n")
                 yield SchedulerLink(process, socket)
             finally:
+                process.stdin.close()
+                with contextlib.suppress(TimeoutExpired):
+                    process.wait(WRITE_SECONDS if options.tiered else 0)
                 process.kill()

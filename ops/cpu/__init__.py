@@ -1,15 +1,16 @@
 """The operations on the native core. A row's result never depends on the rest of the batch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from radixserve.errors import LoadError
 from radixserve.ops import host
 from radixserve.ops.base import Forward, Logprobs, Ops
-from radixserve.ops.batch import Batch, Sampling
+from radixserve.ops.batch import Batch, Ints, Sampling
 from radixserve.ops.cpu import _core, memory
 from radixserve.ops.cpu.packing import Packer
 from radixserve.ops.cpu.tape import Recording, Tape
@@ -58,8 +59,20 @@ def _place(slots: Tensor) -> tuple[Tensor, slice, Tensor]:
     return pages, slice(None), (slots + pages * (pages + 1) // 2) % _core.PAGE_SLOTS
 
 
+def _as_rows(store: Tensor) -> NDArray[np.uint8]:
+    return store.view(torch.uint8).flatten(0, -2).numpy()
+
+
+def _rows(store: Tensor, slots: Ints) -> NDArray[np.int64]:
+    """The row of each state, or of each head of each slot."""
+    if store.dim() == 2:
+        return slots.astype(np.int64)
+    (pages, _, within), heads = _place(torch.from_numpy(slots)), store.shape[1]
+    return ((pages[:, None] * heads + torch.arange(heads)) * _core.PAGE_SLOTS + within[:, None]).numpy()
+
+
 class CpuOps(Ops):
-    multiplies_int8 = True
+    exact = multiplies_int8 = True
 
     def __init__(self, dtype: torch.dtype, instruction_set: str, threads: int) -> None:
         supported = _core.instruction_sets()
@@ -72,6 +85,7 @@ class CpuOps(Ops):
         self.device, self.dtype = torch.device("cpu"), dtype
         if dtype == torch.float32:  # Quantized weights would otherwise have their rows rounded to bfloat16.
             instruction_set = instruction_set.replace("_bf16", "_vnni")
+        self.numerics = instruction_set
         self._core = _core.Core(instruction_set, threads)
         self._packer = Packer(self._core, dtype)
         self._tape = Tape(self._core)
@@ -133,6 +147,20 @@ class CpuOps(Ops):
         first, second = (_address(stores[0, state]) for state in (source, target))
         self._tape.program.copy(first, layers, size, states * size, second)
         self._tape.added()
+
+    # These two use NumPy, since PyTorch would start threads that spin beside ours.
+    def read_slots(self, stores: Sequence[Tensor], slots: Ints) -> Tensor:
+        rows, layers = _rows(stores[0], slots), list(map(_as_rows, stores))
+        data = np.empty((len(slots), len(layers), *rows.shape[1:], layers[0].shape[1]), np.uint8)
+        for i, layer in enumerate(layers):
+            data[:, i] = layer.take(rows, axis=0)
+        return torch.from_numpy(data).flatten(2)
+
+    def write_slots(self, stores: Sequence[Tensor], slots: Ints, data: Tensor) -> None:
+        rows = _rows(stores[0], slots)
+        layers = data.numpy().reshape(len(slots), len(stores), *rows.shape[1:], -1)
+        for i, store in enumerate(stores):
+            _as_rows(store)[rows] = layers[:, i]
 
     def embed(self, table: Packed, batch: Batch, scale: float = 1) -> Tensor:
         token_ids = self._tape.inputs(batch).token_ids

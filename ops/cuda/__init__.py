@@ -38,6 +38,7 @@ SPARE_BYTES = 2 << 30
 class CudaOps(Ops):
     asynchronous = True
     prefill_tokens = 4096  # Products reach their peak at about half of this.
+    transfer_bytes = 256 << 20
     logit_rows = 512
 
     def __init__(self, dtype: torch.dtype, attention_backend: str, graphs: bool) -> None:
@@ -49,7 +50,7 @@ class CudaOps(Ops):
                 "FlashInfer is not installed. Install the cuda extra, or use --attention-backend triton."
             )
         self._gpu = Interpreter() if INTERPRETED else Gpu()
-        self.name = f"{attention_backend} attention on {self._gpu.name}"
+        self.name = self.numerics = f"{attention_backend} attention on {self._gpu.name}"
         self.device, self.dtype = self._gpu.device, dtype
         self._graphs = graphs
         self._backends = Backends(self._gpu, attention_backend == "flashinfer", dtype)
@@ -167,6 +168,11 @@ class CudaOps(Ops):
 
     def download(self, x: Tensor) -> Tensor:
         return x.to("cpu", non_blocking=True)
+
+    def stage(self, data: Tensor) -> Tensor:
+        staged = self._gpu.staging(len(data) // 4).view(torch.uint8)
+        staged.numpy()[:] = data.numpy()
+        return staged
 
     def fence(self) -> Callable[[], None]:
         return self._gpu.fence()

@@ -76,7 +76,7 @@ def _sample_row(logits: Tensor, sampling: Sampling, row: int) -> Tensor:
 
 
 class ReferenceOps(Ops):
-    name = "reference kernels"
+    name = numerics = "reference kernels"
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype

@@ -5,7 +5,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from radixserve.errors import RequestError
-from radixserve.server.api import anthropic, openai, responses, sglang, tokens
+from radixserve.scheduler.messages import Flush, Flushed
+from radixserve.server.api import anthropic, insight, openai, responses, sglang, tokens
 from radixserve.server.api.service import Service
 from radixserve.server.api.transport import error_json, json_response, status_and_message
 from radixserve.server.link import SchedulerGone
@@ -20,7 +21,7 @@ def create_app(service: Service) -> FastAPI:
     app = FastAPI(openapi_url=None)
     for kind in (RequestError, HTTPException, SchedulerGone, ClientDisconnect):
         app.add_exception_handler(kind, _refuse)
-    for protocol in (openai, responses, anthropic, sglang, tokens):
+    for protocol in (openai, responses, anthropic, sglang, tokens, insight):
         protocol.add_routes(app, service)
 
     @app.get("/health")
@@ -31,7 +32,7 @@ def create_app(service: Service) -> FastAPI:
 
     @app.api_route("/flush_cache", methods=["GET", "POST"])
     async def flush_cache() -> Response:
-        if await service.link.flush(next(service.intake.ids)):
+        if (await service.link.ask(Flush(next(service.intake.ids)), Flushed)).flushed:
             return json_response({"flushed": True})
         busy = HTTPException(409, "Requests are running, so the cache was not flushed. Try again when idle.")
         return json_response({"flushed": False, **error_json(busy)}, 409)

@@ -8,6 +8,7 @@ from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_v
 from pydantic_core import PydanticCustomError
 
 from radixserve.errors import RequestError
+from radixserve.server.text.pins import control_seconds, retention_seconds
 
 MAX_BODY_BYTES = 32 << 20
 # A larger body is read in a thread: its many objects would hold up every stream.
@@ -54,6 +55,17 @@ class Fields(BaseModel):
     @classmethod
     def _is_neutral(cls, name: str, value: Any) -> bool:
         return value in cls.UNSUPPORTED[name]
+
+
+class PinFields(Fields):
+    """The two ways to pin a whole prompt."""
+
+    cache_control: Any = None
+    prompt_cache_retention: str | None = None
+
+    def cache_ttl(self) -> float | None:
+        asked = control_seconds(self.cache_control), retention_seconds(self.prompt_cache_retention)
+        return max(filter(None, asked), default=None)
 
 
 class SamplingFields(Fields):

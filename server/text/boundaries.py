@@ -9,13 +9,12 @@ from radixserve.cache.tree import common_tokens
 from radixserve.errors import RequestError
 from radixserve.server.text.chat import Chat
 from radixserve.server.text.conversation import Message
+from radixserve.server.text.places import STAND_IN, common_characters
 from radixserve.server.text.tokenizer import Tokenizer
 
 MIN_TOKENS = 8  # Fewer are cheaper to compute than to keep a state for.
 NEARBY = 64  # characters on either side of a cut that could change the tokens at it
-_USER, _ASSISTANT = (
-    {"role": role, "content": "\N{OBJECT REPLACEMENT CHARACTER}"} for role in ("user", "assistant")
-)
+_USER, _ASSISTANT = ({"role": role, "content": STAND_IN} for role in ("user", "assistant"))
 
 
 def _common(a: list[int], b: list[int]) -> int:
@@ -41,7 +40,7 @@ def boundaries(tokenizer: Tokenizer, chat: Chat, text: str, ids: list[int]) -> l
         lengths.append(_common(ids, encode(render(*system, _USER))))
     with contextlib.suppress(RequestError):
         later = render(*messages, *([] if chat.continue_final_message else [_ASSISTANT]), _USER)
-        cut = common_tokens(*(each.encode("utf-32-le", "surrogatepass") for each in (text, later)))
+        cut = common_characters(text, later)
         # Counted back from the end, so that a long history is not tokenized twice.
         start = max(cut - NEARBY, 0)
         tail = encode(text[start:])

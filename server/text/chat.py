@@ -17,6 +17,7 @@ class Tool:
     description: str | None = None
     parameters: Mapping[str, Any] | None = None  # a JSON schema
     strict: bool = False  # whether calls are held to it even where the model may choose
+    cache_control: Any = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 
 from radixserve.errors import RequestError
 from radixserve.scheduler.messages import Generate, Ready
+from radixserve.server.text import explain, pins
 from radixserve.server.text.boundaries import boundaries
 from radixserve.server.text.chat import Chat
-from radixserve.server.text.generation import Generation
+from radixserve.server.text.generation import Generation, Utf8Decoder
 from radixserve.server.text.grammar.answer import GrammarBuilder
 from radixserve.server.text.params import MAX_CHOICES, SamplingParams
+from radixserve.server.text.places import Places
 from radixserve.server.text.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int]
@@ -35,6 +37,11 @@ def _listed(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return value.tolist()
     return list(value) if isinstance(value, tuple | range) else value
+
+
+def _pins(whole: list[int], seconds: float | None, marked: dict[int, float]) -> dict[int, float]:
+    longer = {length: max(float(seconds), marked.get(length, 0)) for length in whole} if seconds else {}
+    return {length: kept for length, kept in (marked | longer).items() if length}
 
 
 class Intake:
@@ -83,6 +90,7 @@ class Intake:
                 ids, params, stream, "prompt", total := total + len(ids) * params.n
             ):
                 request.grammar = grammar
+                request.pins = _pins([len(ids) - 1], params.cache_ttl, {})
                 if score_from is not None:
                     request.score_prompt, request.score_from = True, score_from
                 generations.append(
@@ -102,9 +110,13 @@ class Intake:
             layout = template.layout(chat, text)
             requests = self._requests(ids, params, stream, "messages", total := total + len(ids) * params.n)
             grammar = self._grammars.chat(chat, layout, params)
+            first = requests[0]  # It computes the prompt for the other choices.
             if self._wants_boundaries:
-                # A prompt's first choice computes it for the others.
-                requests[0].boundaries = boundaries(self.tokenizer, chat, text, ids)
+                first.boundaries = boundaries(self.tokenizer, chat, text, ids)
+            whole = [*first.boundaries, len(ids) - 1]
+            first.pins = _pins(
+                whole, params.cache_ttl, pins.marked(Places(self.tokenizer, chat, text), whole)
+            )
             for request in requests:
                 parser = layout.parser(chat) if parse else None
                 request.grammar = grammar
@@ -117,6 +129,21 @@ class Intake:
                     )
                 )
         return generations
+
+    def located(self, prompt: Chat | Prompt) -> explain.Prompt:
+        """The tokens that a request would send, and where each ends in its text."""
+        if isinstance(prompt, Chat):
+            places = Places(self.tokenizer, prompt, text := self.tokenizer.template.render(prompt))
+            return explain.Prompt(self._token_ids(text, "messages"), text, places.token_ends, places)
+        if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
+            if len(prompt) > 1:
+                raise RequestError("Only one prompt can be explained at a time.", "prompt")
+            prompt = prompt[0]
+        ids = self._token_ids(prompt, "prompt")
+        if isinstance(prompt, str):
+            return explain.Prompt(ids, prompt, self.tokenizer.token_ends(prompt, add_special_tokens=True))
+        pieces = list(map(Utf8Decoder("replace").decode, map(self.tokenizer.token_bytes, ids)))
+        return explain.Prompt(ids, "".join(pieces), list(itertools.accumulate(map(len, pieces))))
 
     def chat_tokens(self, chat: Chat) -> list[int]:
         """The prompt that `chats` would send, even if it is too long for the context."""

@@ -16,6 +16,7 @@ MAX_SALT_LENGTH = 1024
 MAX_STOP_TOKENS = 1024
 MAX_BIASES = 2**14
 MAX_GRAMMAR_LENGTH = 2**16
+MAX_PIN_SECONDS = 86_400
 CONSTRAINTS = ("json_schema", "regex", "ebnf")
 
 
@@ -26,7 +27,8 @@ class SamplingParams:
     `top_k` of 0 or -1 keeps every token. `max_tokens` of None fills the context. `logprobs` is the
     number of alternatives to report beside each token. `echo` puts the prompt, and its
     log-probabilities, before the answer. Requests share a cache only if their `cache_salt` is equal.
-    One of `json_schema`, `regex` and `ebnf` may constrain the answer.
+    `cache_ttl` pins the prompt for so many seconds. One of `json_schema`, `regex` and `ebnf` may
+    constrain the answer.
     """
 
     temperature: float = 1.0
@@ -52,6 +54,7 @@ class SamplingParams:
     json_schema: str | Mapping[str, Any] | None = None
     regex: str | None = None
     ebnf: str | None = None
+    cache_ttl: float | None = None
 
     def __post_init__(self) -> None:
         _check("temperature", self.temperature, Real, 0, 100)
@@ -66,6 +69,8 @@ class SamplingParams:
         ):
             if (value := getattr(self, name)) is not None:
                 _check(name, value, Integral, low, high)
+        if self.cache_ttl is not None:
+            _check("cache_ttl", self.cache_ttl, Real, 0, MAX_PIN_SECONDS)
         self._check_shaping()
         self._check_constraint()
         stops = self.stops if isinstance(self.stop, Sequence | None) else [self.stop]

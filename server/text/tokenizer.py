@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 import re
 from pathlib import Path
 from typing import Any
@@ -67,6 +68,11 @@ class Tokenizer:
         # Unlike encode, this lets other threads run.
         ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return ids
+
+    def token_ends(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        """The offset after each token that `encode` gives."""
+        offsets = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)[0].offsets
+        return list(itertools.accumulate((end for _, end in offsets), max))
 
     def decode(self, ids: list[int], *, skip_special_tokens: bool) -> str:
         text: str = self._backend.decode(ids, skip_special_tokens=skip_special_tokens)

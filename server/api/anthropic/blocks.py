@@ -17,18 +17,22 @@ from radixserve.server.api.transport import Json
 BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
 
 
-class Text(Fields):
+class Markable(Fields):
+    cache_control: Any = None
+
+
+class Text(Markable):
     text: str
 
 
 Texts = Annotated[Many[Annotated[Text, by_type(text=Text)]], text_as("text", type="text")]
 
 
-class Thinking(Fields):
+class Thinking(Markable):
     thinking: str = ""  # A redacted block has none.
 
 
-class ToolUse(Fields):
+class ToolUse(Markable):
     id: str
     name: str
     input: dict[str, Any]
@@ -39,7 +43,7 @@ class ToolUse(Fields):
         return {"id": self.id, "type": "function", "function": function}
 
 
-class ToolResult(Fields):
+class ToolResult(Markable):
     tool_use_id: str
     content: Texts = []
     is_error: bool = False
@@ -48,7 +52,8 @@ class ToolResult(Fields):
     def message(self) -> Json:
         # Templates have no flag for a failure, so the text must say it.
         flag = "Error: " if self.is_error or self.status == "failed" else ""
-        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": flag + _text(self.content)}
+        content = _content([[Text(text=flag), *self.content]])
+        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": content} | _mark([self])
 
 
 Block = Annotated[
@@ -80,10 +85,10 @@ class Message(Fields):
 
 
 def chat_messages(system: Sequence[Text], messages: Sequence[Message]) -> list[Json]:
-    prompt = "".join(BILLING_LINE.sub("", block.text) for block in system)
+    prompt = [block.model_copy(update={"text": BILLING_LINE.sub("", block.text)}) for block in system]
     chat: list[Json] = []
-    if prompt:
-        messages = [Message.model_construct(role="system", content=[Text(text=prompt)]), *messages]
+    if _text(prompt):
+        messages = [Message.model_construct(role="system", content=prompt), *messages]
     # Messages of one role in a row are one turn.
     for role, run in itertools.groupby(messages, lambda message: message.role):
         contents = [message.content for message in run]
@@ -95,13 +100,31 @@ def _turn(role: str, contents: Sequence[Sequence[Block]]) -> Iterator[Json]:
     blocks = [block for content in contents for block in content]
     results = [block.message() for block in blocks if isinstance(block, ToolResult)]
     yield from results
-    turn: Json = {"role": role, "content": "\n\n".join(filter(None, map(_text, contents)))}
+    turn: Json = {"role": role, "content": _content(contents)}
+    turn |= _mark(block for block in blocks if isinstance(block, Thinking | ToolUse))
     if reasoning := "".join(block.thinking for block in blocks if isinstance(block, Thinking)):
         turn["reasoning_content"] = reasoning
     if calls := [block.call() for block in blocks if isinstance(block, ToolUse)]:
         turn["tool_calls"] = calls
     if turn["content"] or not results:
         yield turn
+
+
+def _content(contents: Sequence[Sequence[Block]]) -> str | list[Json]:
+    """Messages' text as paragraphs. It stays in parts only where one has a mark."""
+    texts: list[Text] = []
+    for content in filter(_text, contents):
+        texts += [Text(text="\n\n")] * bool(texts) + [block for block in content if isinstance(block, Text)]
+    return (
+        [{"type": "text", "text": text.text} | _mark([text]) for text in texts]
+        if _mark(texts)
+        else _text(texts)
+    )
+
+
+def _mark(blocks: Iterable[Markable]) -> Json:
+    marks = [block.cache_control for block in blocks if block.cache_control is not None]
+    return {"cache_control": marks[-1]} if marks else {}
 
 
 def _text(blocks: Iterable[Block]) -> str:

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from radixserve.errors import RequestError
 from radixserve.server.api.anthropic.blocks import Message, Texts, chat_messages
-from radixserve.server.api.bodies import Fields, Many, by_type
+from radixserve.server.api.bodies import Fields, Many, PinFields, by_type
 from radixserve.server.text.chat import MAX_TOOLS, Chat, Tool
 from radixserve.server.text.conversation import MAX_MESSAGES
 from radixserve.server.text.params import MAX_STOP_LENGTH, MAX_STOPS
@@ -20,6 +20,7 @@ class CustomTool(Fields):
     description: str | None = None
     input_schema: dict[str, Any]
     strict: bool = False
+    cache_control: Any = None
 
 
 class ToolChoice(Fields):
@@ -90,6 +91,7 @@ class PromptBody(Fields):
                     description=tool.description,
                     parameters=tool.input_schema,
                     strict=tool.strict,
+                    cache_control=tool.cache_control,
                 )
                 for tool in self.tools
             ],
@@ -102,7 +104,7 @@ class PromptBody(Fields):
         )
 
 
-class MessageBody(PromptBody):
+class MessageBody(PromptBody, PinFields):
     max_tokens: int = Field(ge=0)
     stream: bool = False
     temperature: float | None = None
@@ -117,6 +119,7 @@ class MessageBody(PromptBody):
         alike = ("max_tokens", "temperature", "top_p", "top_k", "seed", "cache_salt")
         form = self.output_config.format or self.output_format
         return {name: getattr(self, name) for name in alike} | {
+            "cache_ttl": self.cache_ttl(),
             "stop": self.stop_sequences,
             "json_schema": form.schema_ if form else None,
         }

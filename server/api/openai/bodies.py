@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field, StrictBool
 
 from radixserve.errors import RequestError
-from radixserve.server.api.bodies import Fields, Many, SamplingFields
+from radixserve.server.api.bodies import Fields, Many, PinFields, SamplingFields
 from radixserve.server.text.chat import Chat, Tool
 from radixserve.server.text.params import MAX_CHOICES, MAX_LOGPROBS
 
@@ -31,7 +31,7 @@ class ResponseFormat(NamedSchema):
         return self.json_schema.schema_ if self.type == "json_schema" else None
 
 
-class Body(SamplingFields):
+class Body(SamplingFields, PinFields):
     """What both routes take."""
 
     UNSUPPORTED: ClassVar = SamplingFields.UNSUPPORTED | {
@@ -68,6 +68,7 @@ class Body(SamplingFields):
             "logprobs": logprobs,
             "echo": self.echo,
             "cache_salt": self.cache_salt,
+            "cache_ttl": self.cache_ttl(),
         }
         if self.response_format and (schema := self.response_format.constraint()) is not None:
             if self.json_schema is not None:
@@ -105,6 +106,7 @@ class Function(Fields):
 class FunctionTool(Fields):
     type: Literal["function"] = "function"
     function: Function
+    cache_control: Any = None
 
 
 class AllowedTools(Fields):
@@ -159,7 +161,7 @@ class ChatBody(Body):
                 raise RequestError(f"tool_choice.{choice.type} is missing.", "tool_choice")
         return Chat(
             messages=self.messages,
-            tools=[Tool(**dict(tool.function)) for tool in self.tools],
+            tools=[Tool(**dict(tool.function), cache_control=tool.cache_control) for tool in self.tools],
             tool_choice=choice,
             allowed_tools=allowed,
             parallel_tool_calls=parallel,

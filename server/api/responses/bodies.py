@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field, field_validator
 
 from radixserve.errors import RequestError
-from radixserve.server.api.bodies import Fields, Many, SamplingFields, by_type, text_as
+from radixserve.server.api.bodies import Fields, Many, PinFields, SamplingFields, by_type, text_as
 from radixserve.server.api.responses.items import Item, chat_messages, full_name
 from radixserve.server.text.chat import EFFORTS, MAX_NAME_LENGTH, MAX_TOOLS, Chat, Tool
 from radixserve.server.text.conversation import MAX_MESSAGES
@@ -79,7 +79,7 @@ class CacheOptions(Fields):
     UNSUPPORTED: ClassVar = {"prewarm": (False,)}
 
 
-class ResponseBody(SamplingFields):
+class ResponseBody(SamplingFields, PinFields):
     UNSUPPORTED: ClassVar = SamplingFields.UNSUPPORTED | {
         "background": (False,),
         "context_management": ([],),
@@ -119,6 +119,7 @@ class ResponseBody(SamplingFields):
             "json_schema": self.text.constraint(),
             "seed": self.seed,
             "cache_salt": self.cache_salt,
+            "cache_ttl": self.cache_ttl(),
         }
 
     def functions(self) -> list[tuple[str | None, Function]]:

@@ -1,0 +1,133 @@
+"""A folder of entries, which servers can share with no lock: a file is whole before it gets its name."""
+
+import contextlib
+import logging
+import os
+import re
+import stat
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from radixserve.engine.tiers.entry import VERSION, BadEntry
+from radixserve.errors import LoadError, load_errors
+
+log = logging.getLogger(__name__)
+
+# Only files with such names are ever removed. Those with a suffix are being written.
+OURS = re.compile(r"[0-9a-f]{64}(\.\w+\.tmp)?")
+ABANDONED_SECONDS = 60
+PAGE = 4096  # the least that a file takes
+# Each scan of the folder makes room for this share of it, and the next comes once that has been written.
+SCAN_SHARE = 1 / 16
+
+
+class Disk:
+    """A file's time of modification is its last use, and the oldest of any model goes first."""
+
+    label = "disk"
+
+    def __init__(self, folder: str, capacity: int, fingerprint: bytes) -> None:
+        self.used, self.capacity = 0, capacity
+        self._allowed = 0  # bytes to write before the next scan
+        self._lock = threading.Lock()
+        with load_errors(f"Cannot use --cache-dir {folder}"):
+            self._root = Path(folder).expanduser().absolute() / f"v{VERSION}"
+            self._folder = self._root / fingerprint.hex()
+            self._make_folders()
+            tempfile.TemporaryFile(dir=self._folder).close()
+            self._make_room(0)
+
+    def has(self, name: bytes, size: int) -> bool:
+        return os.access(self._path(name), os.F_OK, follow_symlinks=False)
+
+    def read(self, name: bytes, size: int) -> bytearray | None:
+        try:  # A pipe in its place must not block.
+            handle = os.open(self._path(name), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        except FileNotFoundError:
+            return None
+        try:
+            status = os.fstat(handle)
+            if not stat.S_ISREG(status.st_mode) or status.st_uid != os.geteuid():
+                raise BadEntry("is not a file of this user")
+            entry = bytearray(size + 1)
+            del entry[os.readv(handle, [entry]) :]
+            return entry
+        finally:
+            os.close(handle)
+
+    def write(self, name: bytes, header: bytes, payload: memoryview) -> None:
+        size = max(len(header) + len(payload), PAGE)
+        if size > self.capacity:
+            raise BadEntry("is larger than --cache-dir-size")
+        with self._lock:
+            if size > self._allowed:
+                self._make_room(size)
+            self._allowed, self.used = self._allowed - size, self.used + size
+        if not self._folder.is_dir():  # It is a cache, so anyone may have deleted it.
+            self._make_folders()
+        handle, temporary = tempfile.mkstemp(".tmp", f"{name.hex()}.", self._folder)
+        try:
+            with os.fdopen(handle, "wb") as file:
+                file.writelines([header, payload])
+            Path(temporary).replace(self._path(name))
+        except OSError:
+            Path(temporary).unlink(missing_ok=True)
+            self.used -= size
+            raise
+        self.touch(name)
+
+    def touch(self, name: bytes) -> bool:
+        try:  # The file system's own clock is too coarse to order a prefix's blocks.
+            os.utime(self._path(name), ns=(now := time.time_ns(), now), follow_symlinks=False)
+        except FileNotFoundError:
+            return False
+        return True
+
+    def remove(self, name: bytes) -> None:
+        Path(self._path(name)).unlink(missing_ok=True)
+
+    def clear(self) -> None:
+        with self._lock:
+            for _, _, path in self._files(self._folder):
+                Path(path).unlink(missing_ok=True)
+            self._make_room(0)
+
+    def _path(self, name: bytes) -> str:
+        return f"{self._folder}/{name.hex()}"
+
+    def _make_folders(self) -> None:
+        for folder in (self._root.parent, self._root, self._folder):
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+        for folder in (self._root, self._folder):
+            if folder.stat().st_uid != os.geteuid():
+                raise LoadError(f"{folder} belongs to another user. Give each user a --cache-dir.")
+            folder.chmod(0o700)
+
+    def _make_room(self, size: int) -> None:
+        models = (folder for folder in self._root.glob("*") if OURS.fullmatch(folder.name))
+        files = sorted(file for folder in models for file in self._files(folder))
+        self._allowed = max(int(SCAN_SHARE * self.capacity), size)
+        used, abandoned = sum(taken for _, taken, _ in files), time.time_ns() - ABANDONED_SECONDS * 10**9
+        for modified, taken, path in files:
+            if path.endswith(".tmp"):
+                if modified > abandoned:
+                    continue
+                log.warning("Removing %s, which was left half-written.", path)
+            elif used + self._allowed <= self.capacity:
+                continue
+            Path(path).unlink(missing_ok=True)
+            used -= taken
+        self.used = used
+
+    @staticmethod
+    def _files(folder: Path) -> Iterator[tuple[int, int, str]]:
+        """Each one's last use, size and path. Another server may be removing them."""
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as listing:
+            for file in listing:
+                if OURS.fullmatch(file.name) and not file.is_dir(follow_symlinks=False):
+                    with contextlib.suppress(FileNotFoundError):
+                        status = file.stat(follow_symlinks=False)
+                        yield status.st_mtime_ns, max(status.st_size, PAGE), file.path

@@ -1,0 +1,63 @@
+"""Opens the tiers that the options name, under a fingerprint of all that decides the pools' bytes."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+import xxhash
+
+from radixserve.engine.options import EngineOptions
+from radixserve.engine.tiers.disk import Disk
+from radixserve.engine.tiers.storage import HostMemory, Storage
+from radixserve.errors import LoadError
+from radixserve.models.files import read_json
+from radixserve.ops import host
+from radixserve.ops.base import Ops
+
+GB = 10**9
+# Raise it with any change to the layout of a slot or a state, or to what a layer computes.
+NUMERICS = 1
+HOST_RATIO, HOST_SHARE = 2, 1 / 4  # by default: times the pools, within this share of free memory
+
+
+def fingerprint(
+    folder: Path, weights: Sequence[Path], options: EngineOptions, ops: Ops, probe: bytes
+) -> bytes:
+    """`probe` is what the model writes to the pools for a fixed prompt, where that never varies."""
+    facts = {
+        "weights": [_digest(file) for file in weights],
+        "config": read_json(folder / "config.json"),
+        "dtype": str(ops.dtype).removeprefix("torch."),
+        "quantization": options.quantization,
+        "kernels": ops.numerics,
+        "numerics": NUMERICS,
+        "probe": xxhash.xxh3_128_hexdigest(probe),
+        "tp_size": options.tp_size,
+    }
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).digest()
+
+
+def _digest(file: Path) -> str:
+    digest = xxhash.xxh3_128()
+    with file.open("rb", buffering=0) as content:
+        while part := content.read(1 << 20):
+            digest.update(part)
+    return digest.hexdigest()
+
+
+def open_tiers(options: EngineOptions, fingerprint: bytes, pool_bytes: int) -> list[Storage]:
+    """The fastest first."""
+    tiers: list[Storage] = []
+    if options.enable_hierarchical_cache:
+        free, asked = host.free_memory(), (options.hicache_size or 0) * GB
+        if asked > free:
+            raise LoadError(f"--hicache-size is {asked / GB:g} GB, but {free / GB:.1f} GB is free. Lower it.")
+        tiers.append(HostMemory(int(asked or min(HOST_RATIO * pool_bytes, HOST_SHARE * free))))
+    if options.cache_dir:
+        tiers.append(Disk(options.cache_dir, int(options.cache_dir_size * GB), fingerprint))
+    if options.enable_lmcache:
+        from radixserve.engine.tiers.lmc import LMCache
+
+        tiers.append(LMCache(options.lmcache_args, fingerprint))
+    return tiers

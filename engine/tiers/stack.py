@@ -1,0 +1,195 @@
+"""Prefixes as entries, in tiers that are tried from the fastest. A tier's fault is a miss, and no more."""
+
+import itertools
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from time import monotonic
+from typing import Any, NamedTuple, TypeVar
+
+from radixserve.engine.step import Order, TierUsage
+from radixserve.engine.tiers import entry
+from radixserve.engine.tiers.entry import BLOCK, HEADER, TOKEN_BYTES, BadEntry
+from radixserve.engine.tiers.storage import Storage
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+# An empty entry that says: a state may end at this block's end, or within the next block.
+MARKER = "marker"
+QUIET_SECONDS = 10  # after a log line, for that tier and cause
+
+
+class Span(NamedTuple):
+    """The entry for some positions. A state stands at the last position that it has seen."""
+
+    kind: str
+    start: int
+    end: int
+    name: bytes
+
+
+class Stack:
+    """`widths` are the bytes that a position takes in each pool."""
+
+    def __init__(
+        self,
+        tiers: Sequence[Storage],
+        fingerprint: bytes,
+        widths: Mapping[str, int],
+        window: int = 0,
+        chunked: bool = False,
+    ) -> None:
+        self._tiers, self._fingerprint, self.widths = tiers, fingerprint, {**widths, MARKER: 0}
+        self._window, self._chunked = window, chunked
+        self._read, self._written, self._faults = Counter[str](), Counter[str](), Counter[str]()
+        self._quiet_until: dict[tuple[str, str], float] = {}
+
+    def usage(self) -> dict[str, TierUsage]:
+        counts = self._read, self._written, self._faults
+        return {t.label: TierUsage(t.used, t.capacity, *(c[t.label] for c in counts)) for t in self._tiers}
+
+    def find(self, order: Order, progress: Callable[[], None]) -> tuple[int, str]:
+        """The longest length past `start` to resume at, and the slowest tier that it needs."""
+        slowest = 0
+
+        def has(span: Span) -> bool:
+            nonlocal slowest
+            progress()
+            for level, tier in enumerate(self._tiers):
+                if self._try(tier, span, tier.has, span.name, HEADER.size + self._size(span)):
+                    slowest = max(slowest, level)
+                    return True
+            return False
+
+        length = _length(order)
+        blocks = itertools.takewhile(has, self._spans(order, "full", order.start, _floor(length)))
+        held = max((span.end for span in blocks), default=_floor(order.start))
+        if "recurrent" in self.widths:
+            held = self._last_state(order, min(held + BLOCK - 1, length), has)
+        elif self._window:
+            held = self._last_window(order, held, has)
+        return held, self._tiers[slowest].label
+
+    def load(self, order: Order) -> Iterator[tuple[range, memoryview]]:
+        """Rows of the order's target, and their bytes. It ends early at an entry that is missing."""
+        width = self.widths[order.pool]
+        for span in self._spans(order, order.pool, order.start, _length(order)):
+            if (payload := self._load(span)) is None:
+                return
+            start = max(span.start, order.start)
+            yield range(start - order.start, span.end - order.start), payload[(start - span.start) * width :]
+
+    def save(self, order: Order, data: memoryview, progress: Callable[[], None]) -> None:
+        width, length = self.widths[order.pool], _length(order)
+        for span in self._spans(order, order.pool, order.start, length):
+            self._write(self._tiers, span, data[(span.start - order.start) * width :][: self._size(span)])
+            progress()
+        if order.pool == "recurrent":
+            self._write(self._tiers, self._span(order, MARKER, _floor(length)), data[:0])
+
+    def touch(self, order: Order, progress: Callable[[], None]) -> int:
+        """From the last to the first, so that a prefix is removed from its end. The slowest tier answers."""
+        held = length = _length(order)
+        spans = list(self._spans(order, order.pool, order.start, length))
+        if order.pool == "recurrent":
+            spans += [self._span(order, MARKER, _floor(length)), *self._tail(order, length)]
+        for span in reversed(spans):
+            progress()
+            touched = [self._try(tier, span, tier.touch, span.name) for tier in self._tiers]
+            if touched[-1] is False:
+                held = min(held, span.start)
+        return held
+
+    def clear(self) -> None:
+        for tier in self._tiers:
+            self._try(tier, None, tier.clear)
+
+    def complain(self, label: str, cause: str, detail: str = "") -> None:
+        """A full disk fails every write, so each cause is logged only now and then."""
+        for tier in self._tiers:
+            self._faults[tier.label] += label in ("", tier.label)
+        if monotonic() >= self._quiet_until.get((label, cause), 0):
+            self._quiet_until[label, cause] = monotonic() + QUIET_SECONDS
+            where = label or " or ".join(tier.label for tier in self._tiers)
+            log.warning("The %s tier will miss: %s%s.", where, detail, cause)
+
+    def _last_state(self, order: Order, most: int, has: Callable[[Span], bool]) -> int:
+        markers = self._named(order, MARKER, range(max(_floor(order.start), BLOCK), most + 1, BLOCK))
+        for marker in filter(has, reversed(list(markers))):
+            ends = range(max(marker.end, order.start + 1), min(marker.end + BLOCK, most + 1))
+            for state in filter(has, reversed(list(self._named(order, "recurrent", ends)))):
+                if all(map(has, self._tail(order, state.end))):
+                    return state.end
+        return 0
+
+    def _last_window(self, order: Order, most: int, has: Callable[[Span], bool]) -> int:
+        """Walks back, and starts again before each gap."""
+        length = most
+        for span in reversed(list(self._spans(order, "window", 0, most))):
+            oldest = length - length % self._window if self._chunked else length + 1 - self._window
+            if span.end <= oldest or length <= order.start:
+                break
+            if not has(span):
+                length = span.start
+        return length
+
+    def _load(self, span: Span) -> memoryview | None:
+        def read(tier: Storage) -> memoryview | None:
+            found = tier.read(span.name, HEADER.size + self._size(span))
+            return None if found is None else entry.payload(span.name, found, self._size(span))
+
+        for level, tier in enumerate(self._tiers):
+            if (payload := self._try(tier, span, read, tier)) is not None:
+                self._read[tier.label] += len(payload)
+                self._write(self._tiers[:level], span, payload)
+                return payload
+            self._try(tier, span, tier.remove, span.name)  # or a bad entry would never be saved anew
+        return None
+
+    def _write(self, tiers: Iterable[Storage], span: Span, payload: memoryview) -> None:
+        def write(tier: Storage) -> None:
+            if not tier.has(span.name, len(header) + len(payload)):
+                tier.write(span.name, header, payload)
+                self._written[tier.label] += len(payload)
+
+        header = entry.header(span.name, payload) if tiers else b""
+        for tier in tiers:
+            self._try(tier, span, write, tier)
+
+    def _try(self, tier: Storage, span: Span | None, call: Callable[..., T], *arguments: Any) -> T | None:
+        try:
+            return call(*arguments)
+        except Exception as error:  # A library's errors have no common base.
+            subject = f"entry {span.name.hex()[:16]}" if span else "clearing it"
+            cause = getattr(error, "strerror", None) or f"{error}"[:200] or type(error).__name__
+            self.complain(tier.label, cause, f"{subject} " if isinstance(error, BadEntry) else f"{subject}: ")
+            return None
+
+    def _size(self, span: Span) -> int:
+        return (span.end - span.start) * self.widths[span.kind]
+
+    def _tail(self, order: Order, length: int) -> Iterator[Span]:
+        """The tokens between the last whole block and a state."""
+        return self._spans(order, "full", _floor(length), length)
+
+    def _spans(self, order: Order, kind: str, start: int, end: int) -> Iterator[Span]:
+        whole = range(_floor(start) + BLOCK, end, BLOCK)
+        return self._named(order, kind, [*whole, end] if start < end else [])
+
+    def _span(self, order: Order, kind: str, end: int) -> Span:
+        return next(self._named(order, kind, [end]))
+
+    def _named(self, order: Order, kind: str, ends: Sequence[int]) -> Iterator[Span]:
+        assert order.key
+        names = entry.names(self._fingerprint, kind, order.key.namespace, bytes(order.key), ends)
+        for end, name in zip(ends, names, strict=True):
+            yield Span(kind, end - 1 if kind == "recurrent" else _floor(end - 1), end, name)
+
+
+def _floor(length: int) -> int:
+    return length - length % BLOCK
+
+
+def _length(order: Order) -> int:
+    return len(bytes(order.key or b"")) // TOKEN_BYTES

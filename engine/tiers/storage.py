@@ -1,0 +1,73 @@
+"""What a tier must do, and the one in host memory."""
+
+import threading
+from collections import OrderedDict
+from typing import Protocol
+
+
+class Storage(Protocol):
+    """Entries by name. It may lose any of them, raise at any time, and be called from several threads.
+
+    `size` is that of the entry if it is sound.
+    """
+
+    label: str
+
+    @property
+    def used(self) -> int: ...  # bytes
+    @property
+    def capacity(self) -> int: ...
+
+    def has(self, name: bytes, size: int) -> bool: ...
+
+    def read(self, name: bytes, size: int) -> bytearray | None: ...
+
+    def write(self, name: bytes, header: bytes, payload: memoryview) -> None: ...
+
+    def touch(self, name: bytes) -> bool:
+        """Mark an entry as just used. False if it is known to be missing."""
+
+    def remove(self, name: bytes) -> None: ...
+
+    def clear(self) -> None: ...
+
+
+class HostMemory:
+    """The least recently used entry goes first."""
+
+    label = "host"
+
+    def __init__(self, capacity: int) -> None:
+        self.used, self.capacity = 0, capacity
+        self._entries = OrderedDict[bytes, bytearray]()
+        self._lock = threading.RLock()
+
+    def has(self, name: bytes, size: int) -> bool:
+        return name in self._entries
+
+    def read(self, name: bytes, size: int) -> bytearray | None:
+        return self._entries.get(name)
+
+    def write(self, name: bytes, header: bytes, payload: memoryview) -> None:
+        entry = bytearray().join([header, payload])
+        with self._lock:
+            self.remove(name)
+            self._entries[name] = entry
+            self.used += len(entry)
+            while self.used > self.capacity:
+                self.remove(next(iter(self._entries)))
+
+    def touch(self, name: bytes) -> bool:
+        with self._lock:
+            if held := name in self._entries:
+                self._entries.move_to_end(name)
+        return held
+
+    def remove(self, name: bytes) -> None:
+        with self._lock:
+            self.used -= len(self._entries.pop(name, b""))
+
+    def clear(self) -> None:
+        with self._lock:
+            self._entries.clear()
+            self.used = 0

@@ -1,0 +1,65 @@
+"""The routes that show what the cache and the scheduler are doing."""
+
+import asyncio
+import time
+from importlib.resources import files
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+
+from radixserve.errors import RequestError
+from radixserve.scheduler.messages import Explain, Explained, Inspect, Snapshot
+from radixserve.server.api.insight import metrics
+from radixserve.server.api.openai.bodies import ChatBody
+from radixserve.server.api.service import Service
+from radixserve.server.api.transport import json_response
+from radixserve.server.text.explain import explain
+
+# The page may run its own script and talk to this server, and nothing else.
+POLICY = "default-src 'unsafe-inline'; connect-src 'self'; img-src data:"
+
+
+class ExplainBody(ChatBody):
+    messages: Any = None
+    prompt: Any = None
+    logprobs: Any = None  # Chats and completions spell it differently.
+
+
+def add_routes(app: FastAPI, service: Service) -> None:
+    link, intake = service.link, service.intake
+    page = (files(__name__) / "dashboard.html").read_bytes()
+
+    @app.post("/cache/explain")
+    async def explain_cache(request: Request) -> Response:
+        body = await ExplainBody.read(request)
+        if (body.messages is None) == (body.prompt is None):
+            raise RequestError("Give either messages or prompt.", "messages")
+        salt = service.params(cache_salt=body.cache_salt).cache_salt
+        prompt = await asyncio.to_thread(
+            intake.located, body.prompt if body.messages is None else body.chat()
+        )
+        found = await link.ask(Explain(next(intake.ids), prompt.ids[:-1], salt), Explained)
+        return json_response(await asyncio.to_thread(explain, prompt, found))
+
+    @app.get("/metrics")
+    async def prometheus() -> Response:
+        snapshot = await link.ask(Inspect(next(intake.ids)), Snapshot)
+        return Response(metrics.render(snapshot), media_type=metrics.CONTENT_TYPE)
+
+    @app.get("/dashboard")
+    async def dashboard() -> Response:
+        return Response(page, media_type="text/html", headers={"content-security-policy": POLICY})
+
+    @app.get("/dashboard/data")
+    async def dashboard_data() -> Response:
+        now = await link.ask(Inspect(next(intake.ids), picture=True), Snapshot)
+        return json_response(
+            {
+                "model": service.model,
+                "time": time.monotonic(),
+                **{name: getattr(now, name) for name in ("running", "waiting", "counts", "cached")},
+                "pools": {name: pool._asdict() for name, pool in now.pools.items()},
+                "tiers": {name: tier._asdict() for name, tier in now.tiers.items()},
+                "picture": [box._asdict() for box in now.picture],
+            }
+        )

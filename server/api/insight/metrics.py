@@ -1,0 +1,79 @@
+"""A snapshot of the scheduler, for Prometheus."""
+
+from collections.abc import Iterator, Mapping
+from itertools import accumulate
+
+from prometheus_client import Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.registry import Collector
+
+from radixserve.scheduler.messages import Snapshot
+from radixserve.scheduler.stats import BOUNDS
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+PREFIX = "radixserve_"
+COUNTS = {
+    "prompt_tokens": "Tokens in the prompts of admitted requests",
+    "computed_tokens": "Prompt tokens computed",
+    "output_tokens": "Tokens sampled",
+    "refused_pins": "Pins that found no room",
+}
+LATENCIES = {
+    "queue": "From arrival to the first step",
+    "first_token": "From arrival to the first token",
+    "between_tokens": "The step that gave each later token",
+    "request": "From arrival to the end",
+}
+POOLS = {
+    "pool_capacity": "Slots or states",
+    "pool_available": "Those that are free",
+    "pool_evictable": "Those that are cached, and neither in use nor pinned",
+    "pool_pinned": "Those that count against the limit on pins",
+    "pool_evicted_total": "Those that have been evicted",
+}
+TIERS = {
+    "tier_used_bytes": "What it holds",
+    "tier_capacity_bytes": "What it may hold",
+    "tier_read_bytes_total": "Loaded from it",
+    "tier_written_bytes_total": "Saved to it",
+    "tier_faults_total": "Reads and writes that failed or were skipped",
+}
+
+
+def _labelled(name: str, help: str, label: str, values: Mapping[str, float]) -> Metric:
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    family = kind(PREFIX + name, help, labels=[label])
+    for key, value in values.items():
+        family.add_metric([key], value)
+    return family
+
+
+class _Figures(Collector):
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._now = snapshot
+
+    def collect(self) -> Iterator[Metric]:
+        now = self._now
+        yield _labelled(
+            "requests", "Open requests", "state", {"running": now.running, "waiting": now.waiting}
+        )
+        yield _labelled("finished_requests_total", "Ended requests", "reason", now.finished)
+        for name, help in COUNTS.items():
+            yield CounterMetricFamily(PREFIX + name, help, now.counts[name])
+        yield _labelled("cached_tokens_total", "Prompt tokens reused", "tier", now.cached)
+        rates = {tier: count / max(now.counts["prompt_tokens"], 1) for tier, count in now.cached.items()}
+        yield _labelled("hit_rate", "Share of prompt tokens reused, since the start", "tier", rates)
+        for name, help in LATENCIES.items():
+            histogram = now.latencies[name]
+            buckets = list(zip([*map(str, BOUNDS), "+Inf"], accumulate(histogram.counts), strict=True))
+            yield HistogramMetricFamily(f"{PREFIX}{name}_seconds", help, buckets, histogram.seconds)
+        # Each table is in the order of its record's fields.
+        for label, table, records in (("pool", POOLS, now.pools), ("tier", TIERS, now.tiers)):
+            for i, (name, help) in enumerate(table.items()):
+                yield _labelled(name, help, label, {key: record[i] for key, record in records.items()})
+        use = {name: 1 - (p.available + p.evictable) / p.capacity for name, p in now.pools.items()}
+        yield _labelled("pool_usage", "Share that requests and pins hold", "pool", use)
+
+
+def render(snapshot: Snapshot) -> bytes:
+    return generate_latest(_Figures(snapshot))
