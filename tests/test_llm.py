@@ -61,7 +61,7 @@ def test_a_request_may_fill_the_pool_but_not_pass_it(llm):
         (lambda llm: llm.chat("owl"), "must be a list"),
         (lambda llm: llm.chat({"role": "user", "content": "a"}), "must be a list"),
         (lambda llm: llm.chat([{"content": "a"}]), "messages.0.role"),
-        (lambda llm: llm.chat([{"role": "user", "content": ["a"]}]), "messages.0.content"),
+        (lambda llm: llm.chat([{"role": "user", "content": [5]}]), "messages.0.content"),
         (lambda _: SamplingParams(max_tokens=2.5), "max_tokens must be an integer"),
         (lambda _: SamplingParams(logprobs=False), "logprobs must be an integer"),
         (lambda _: SamplingParams(stop=5), "stop takes"),
