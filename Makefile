@@ -13,7 +13,7 @@ serve: $(INSTALLED)
 	$(BIN)/radixserve serve "$(MODEL)" $(ARGS)
 
 test: $(INSTALLED)
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

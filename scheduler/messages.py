@@ -79,7 +79,7 @@ class Flushed(Struct, tag=True, array_like=True):
     flushed: bool
 
 
-class Explained(Struct, tag=True):
+class Explained(Struct, tag=True, array_like=True):
     id: int
     pools: Explanation
     stored: int  # tokens that a request would have after loading from a tier, or 0
@@ -92,7 +92,7 @@ class Histogram(Struct):
     seconds: float = 0
 
 
-class Snapshot(Struct, tag=True):
+class Snapshot(Struct, tag=True, array_like=True):
     """Counts are since the start."""
 
     id: int

@@ -209,7 +209,8 @@ def test_host_memory_serves_before_the_disk(restart):
 
 @pytest.mark.parametrize("family", ["gpt-oss", "qwen3-next"])
 def test_the_cuda_back_end_gets_back_the_bytes_that_it_saved(tiny, family):
-    engine = start(tiny(family), device="cuda", max_total_tokens=256, enable_hierarchical_cache=True).engine
+    sizes = {"max_total_tokens": 64, "chunked_prefill_size": 3, "max_running_requests": 1}
+    engine = start(tiny(family), device="cuda", enable_hierarchical_cache=True, **sizes).engine
     for pool, width in engine.pools.widths.items():
         slots = torch.tensor([5, 0, 3], dtype=torch.int32).numpy()
         data = torch.randint(64, (3, width), dtype=torch.uint8)

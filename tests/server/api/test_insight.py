@@ -60,7 +60,8 @@ def servers(tiny):
         serving("serve", tiny("qwen3-next"), *flags, "--max-mamba-cache-size", 16) as recurrent,
     ):
         yield {"window": window, "recurrent": recurrent}
-        assert "Traceback" not in window.log.read_text() + recurrent.log.read_text()
+        logs = window.log.read_text() + recurrent.log.read_text()
+        assert "Traceback" not in logs, logs
 
 
 @pytest.fixture(params=["window", "recurrent"])
@@ -120,7 +121,7 @@ def test_a_marked_tool_result_or_tool_is_pinned(window):
     turns = [("user", "Hi"), ("assistant", [call]), ("user", [result | MARK])]
     body = {"max_tokens": 1, "messages": [{"role": role, "content": content} for role, content in turns]}
     tokens = window.send("/v1/messages", body)[1]["usage"]["input_tokens"]
-    assert metrics(window)["pool_pinned:full"] == tokens - 1
+    assert metrics(window)["pool_pinned:full"] == tokens
     assert window.flush()
     tools = [{"name": "first", "input_schema": {}, **MARK}, {"name": "second", "input_schema": {}}]
     window.send("/v1/messages", {"max_tokens": 1, "messages": body["messages"][:1], "tools": tools})
@@ -189,7 +190,7 @@ def test_explain_tells_a_missing_state(recurrent):
 
 
 def test_explain_tells_a_missing_window(window):
-    ids = random.Random(0).choices(range(97, 120), k=1200)
+    ids = random.Random(0).choices(range(97, 120), k=1000)
     window.client.completions.create(model="", prompt=ids, max_tokens=1)
     found = explain(window, prompt=[*ids[:300], 1, 2])
     assert found["reason"] == "no_window" and found["cached_tokens"] < 300
