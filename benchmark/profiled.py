@@ -59,8 +59,8 @@ def start(model: str, folder: Path, options: Options) -> tuple[Scheduler, Ready]
         seconds.clear()
         return replies
 
-    for name in vars(BasePrefixCache):
-        if not name.startswith("_"):
+    for name, member in vars(BasePrefixCache).items():
+        if callable(member) and not name.startswith("_"):
             setattr(scheduler.cache, name, timed(CACHE, getattr(scheduler.cache, name)))
     scheduler.step, scheduler.handle = timed(PYTHON, scheduler.step), handle
     return scheduler, ready

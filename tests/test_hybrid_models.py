@@ -112,8 +112,7 @@ def test_flags_size_each_pool_and_the_cache_reports_it(tiny, family, pool, disab
 def test_the_pools_fill_their_share_of_memory_and_no_more(tiny, monkeypatch, family, free):
     monkeypatch.setattr(CpuOps, "pool_bytes", lambda *_: int(free))
     pools = start(tiny(family), swa_full_tokens_ratio=0.01).engine.pools
-    taken = sum(pools.sizes[each.heads.pool] * pools._ops.slot_bytes(each.heads) for each in pools._layers)
-    taken += pools._states.nbytes if "recurrent" in pools.sizes else 0
+    taken = sum(size * pools.widths[pool] for pool, size in pools.sizes.items())
     assert 0.99 * free < taken <= free
 
 

@@ -113,5 +113,7 @@ def test_the_benchmarks_run(scripted, tmp_path):
     assert re.search(r"\| radixserve \| agents \| \d+ / \d+ \| [\d.]+ \| \d+% \| \d", tables)
     assert "| attention |" in tables and "| the cache |" in tables
     assert len(ElementTree.parse(tmp_path / "plot.svg").findall("{*}rect")) == 2
+    printed = run("tiers", "--data-path", data, "--model", scripted, "--tokens", 400, "--repeat", 1)
+    assert len(re.findall(r"( \| [\d.]+){3} \|\n", printed)) == 5
     printed = run("host", "--data-path", data, "--model", scripted, "--num-questions", 9, "--repeat", 1)
     assert [line.split(",")[0] for line in printed.splitlines()] == ["Scheduler"] * 4 + ["HTTP"] * 2

@@ -87,8 +87,8 @@ def test_a_copy_order_moves_every_layers_slots(tiny):
     assert engine.collect(
         engine.submit(Batcher(scheduler.cache, ["full"]).build([], [order]))
     ).finished_orders == [4]
-    for layer in engine.pools._layers:
-        assert layer.store[0, :, 2].any() and layer.store[0, :, 50].equal(layer.store[0, :, 2])
+    for store in engine.pools._stores["full"]:
+        assert store[0, :, 2].any() and store[0, :, 50].equal(store[0, :, 2])
 
 
 def test_draws_are_uniform_across_positions_and_across_seeds():
