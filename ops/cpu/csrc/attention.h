@@ -35,8 +35,16 @@ class AttentionTask {
       const Visit& visit = visits_[i];
       const FetchList rest =
           std::exchange(fetch_, i + 1 < visits ? locate(visits_[i + 1], entries[(i + 1) % 2]) : FetchList{});
-      pack(visit, entries[i % 2], rest);
-      for_each_tile(visit.first * group_, visit.end * group_, [&]<int R>(int row) { attend<R>(visit, row); });
+      const uint32_t* const* const block = entries[i % 2];
+      const int first = visit.first * group_, end = visit.end * group_;
+      if (visit.end - visit.first == 1 && *a.next_pool)
+        Errands::mine().add(block + visit.skipped, block + visit.keys, rest.words, a.pool, *a.next_pool);
+      if (F::kDot && end - first <= kTileRows) {
+        for_each_tile(first, end, [&]<int R>(int row) { attend<R, F::kDot>(visit, row, block); });
+      } else {
+        pack(visit, block, rest);
+        for_each_tile(first, end, [&]<int R>(int row) { attend<R, false>(visit, row, block); });
+      }
     }
     end_rows();
   }
@@ -163,8 +171,8 @@ class AttentionTask {
   }
 
   // A masked key gets a weight of exactly 0, so it makes no difference whether a tile computes it.
-  template <int R>
-  __attribute__((noinline)) void attend(const Visit& visit, int first) {
+  template <int R, bool kUnpacked>
+  __attribute__((noinline)) void attend(const Visit& visit, int first, const uint32_t* const* entries) {
     const Row* rows = rows_ + first;
     int keys = visit.masked ? 0 : kBlockKeys;
     for (int r = 0; r < R && keys < kBlockKeys; ++r) {
@@ -172,9 +180,20 @@ class AttentionTask {
     }
 
     Vec scores[R][kVectors];
-    multiply<F, R>({queries_ + first * query_stride_, query_stride_, keys_, size_t(pool_.words) * kBand,
-                    pool_.words, reinterpret_cast<float*>(scores), kBlockKeys},
-                   fetch_, ceil_div(keys, kPanel));
+    const uint32_t* const queries = queries_ + first * query_stride_;
+    const Pool<F> pool = pool_;
+    FetchList fetch = fetch_;
+    if constexpr (kUnpacked) {
+      ROLLED for (int v = 0; v * kLanes < keys; ++v) {
+        Vec sums[R] = {};
+        pool.multiply_keys(entries + v * kLanes, queries, query_stride_, sums, fetch);
+        unrolled<R>([&](auto r) ALWAYS_INLINE { scores[r][v] = sums[r]; });
+      }
+    } else {
+      multiply<F, R>({queries, query_stride_, keys_, size_t(pool.words) * kBand, pool.words,
+                      reinterpret_cast<float*>(scores), kBlockKeys},
+                     fetch_, ceil_div(keys, kPanel));
+    }
     if (visit.masked) {
       for (int r = 0; r < R; ++r)
         mask(scores[r], rows[r].oldest - visit.position, rows[r].position - visit.position);
@@ -201,9 +220,16 @@ class AttentionTask {
       totals[r] = total;
     }
 
-    multiply<F, R>({weights[0], F::row_words(kBlockKeys), values_, kValueStride, F::words(keys),
-                    sums_ + first * width_, size_t(width_), true},
-                   fetch_, width_ / kPanel);
+    const Product p{weights[0],     F::row_words(kBlockKeys), values_,        kValueStride,
+                    F::words(keys), sums_ + first * width_,   size_t(width_), true};
+    if constexpr (kUnpacked) {
+      int at = 0;
+      for (; at + kBand <= width_; at += kBand) pool.template multiply_values<R, 2>(entries, p, at, fetch);
+      if (at < width_) pool.template multiply_values<R, 1>(entries, p, at, fetch);
+      fetch_.next = fetch.next;
+    } else {
+      multiply<F, R>(p, fetch_, width_ / kPanel);
+    }
   }
 
   // Keeps keys [oldest, newest] of the block.

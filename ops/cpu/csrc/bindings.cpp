@@ -41,6 +41,7 @@ struct Program {
   Core* core;
   std::vector<std::function<void()>> operations = {};
   std::deque<Matrix> successors = {};  // for each linear operation, the weights of the one after it
+  std::deque<std::pair<Heads, const uint32_t*>> attentions = {};  // each one's heads, and its `next_pool`
 
   template <class Args>
   void add(const std::string& name, void (*Kernels::*kernel)(Threads&, const Args&), const Args& args) {
@@ -176,10 +177,13 @@ NB_MODULE(_core, m) {
               bool all_queries, const Input* starts, const Input* slots, const Input* shared, uintptr_t qkv,
               uintptr_t rotary, int rotary_pairs, NormTuple query_norm, NormTuple key_norm, HeadsTuple heads,
               uintptr_t sinks, uintptr_t pool, bool bfloat16, uintptr_t out) {
+             const Heads h = from<Heads>(heads);
+             if (!p.attentions.empty() && h.same_slots(p.attentions.back().first))
+               p.attentions.back().second = at<uint32_t>(pool);
              p.add("attention", &Kernels::attention,
                    {positions, sequences, all_queries ? nullptr : queries, starts, slots, shared, at(qkv),
-                    at(rotary), rotary_pairs, norm(query_norm), norm(key_norm), from<Heads>(heads), at(sinks),
-                    at<uint32_t>(pool), bfloat16, at(out)});
+                    at(rotary), rotary_pairs, norm(query_norm), norm(key_norm), h, at(sinks),
+                    at<uint32_t>(pool), bfloat16, at(out), &p.attentions.emplace_back(h, nullptr).second});
            })
       .def("sample",
            [](Program& p, uintptr_t logits, int rows, int vocab, uintptr_t temperature, uintptr_t top_k,

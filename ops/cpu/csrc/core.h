@@ -161,6 +161,7 @@ struct Heads {
   float growth;
   int growth_period;
 
+  bool same_slots(const Heads& o) const { return keys == o.keys && dim == o.dim && window == o.window; }
   // Of a token's queries, keys, values and gates.
   size_t width() const { return size_t(queries * (1 + gated) + 2 * keys) * dim; }
 };
@@ -180,7 +181,8 @@ struct AttentionArgs {
   const float* sinks;  // [heads.queries] or null
   uint32_t* pool;      // [pages, heads.keys, kPageSlots, 2, padded heads.dim]
   bool bfloat16;
-  float* out;  // [queries, heads.queries, heads.dim]
+  float* out;                        // [queries, heads.queries, heads.dim]
+  const uint32_t* const* next_pool;  // the next attention's if it has the same slots, or null
 };
 
 struct SampleArgs {

@@ -2,6 +2,8 @@
 // keeps memory busy by asking for each line once, in order, and a few at a step.
 #pragma once
 
+#include <vector>
+
 #include "vector.h"
 
 namespace radixserve::ISA {
@@ -23,6 +25,39 @@ INLINE void prefetch(const void* from, int words) {
       __builtin_prefetch(static_cast<const uint32_t*>(from) + w);
 }
 
+// Attention waits for scattered entries, while the products of a large batch leave memory idle. So a thread
+// notes where it will read in the next layer's pool, and fetches that as it multiplies, a line at a step.
+struct Errands {
+  static constexpr size_t kMostWords = 1 << 19;  // what a core can expect to keep in the last-level cache
+  struct Cursor {
+    const uint32_t *const *next = nullptr, *const *end = nullptr;
+    int word = 0, words = 0;  // within an entry, and of one
+
+    INLINE void step() {
+      if (next == end) return;
+      __builtin_prefetch(*next + word);
+      if ((word += kLineWords) == words) word = 0, ++next;
+    }
+  } cursor;
+  const uint32_t* pool = nullptr;
+  std::vector<const uint32_t*> entries;
+
+  static Errands& mine() {
+    static thread_local Errands errands;
+    return errands;
+  }
+
+  // Those in `to` that lie as [first, end) do in `from`. What is left of another pool's is dropped.
+  void add(const uint32_t* const* first, const uint32_t* const* end, int words, const uint32_t* from,
+           const uint32_t* to) {
+    if (std::exchange(pool, to) != to) entries.clear();
+    if (entries.size() * words >= kMostWords) return;
+    const auto added = entries.insert(entries.end(), first, end);
+    std::for_each(added, entries.end(), [=](auto& entry) { entry = to + (entry - from); });
+    cursor = {entries.data(), entries.data() + entries.size(), 0, words};
+  }
+};
+
 // Weights, which lie in the order of their use.
 struct FetchRange {
   const uint32_t *next, *end;
@@ -33,6 +68,14 @@ struct FetchRange {
       prefetch<kLineWords>(next);
     }
   }
+};
+
+// A type of its own, since even a check for errands costs a long prompt 2%.
+struct FetchWithErrands {
+  FetchRange weights;
+  Errands::Cursor errands;
+
+  INLINE void step() { errands.step(), weights.step(); }
 };
 
 // Keys and values, from a list of entries.

@@ -89,7 +89,7 @@ struct Int8 {
       });
       band += kGroupWords * kBand;
     }
-    progress.next = fetch.next;
+    progress = fetch;
   }
 };
 

@@ -122,6 +122,7 @@ struct Linear {
     const int stretch = round_up(ceil_div(words, ceil_div(words, longest)), kLineWords);
     float* const sums = scratch<float, RowBlock>(kBlockRows * kStrip);
     const uint32_t* const start = band(block.expert, first);
+    Errands::Cursor& errands = Errands::mine().cursor;
     for (int word = 0; word < words; word += stretch) {
       const int depth = std::min(stretch, words - word);
       const bool last = word + depth == words;
@@ -134,7 +135,13 @@ struct Linear {
         p.rows = prepared + row * row_stride + F::row_words(word * F::kPerWord);
         p.sums = sums + (stretch < words ? (row - block.first) * kBand : 0);
         for (int r = 0; r < R && last; ++r) fetch_outputs(row + r, first);
-        multiply<F, R>(p, fetch, first % 2 + count, first % 2);
+        if (R >= kTileRows - 1 && tiles > kFewTiles && errands.next != errands.end) {
+          FetchWithErrands both{fetch, errands};
+          multiply<F, R>(p, both, first % 2 + count, first % 2);
+          fetch = both.weights, errands = both.errands;
+        } else {
+          multiply<F, R>(p, fetch, first % 2 + count, first % 2);
+        }
         if (last) finish_tile(block.expert, row, R, first, count, p.sums + first % 2 * kPanel, kBand);
       });
     }

@@ -59,6 +59,48 @@ struct Pool {
     for (; left >= kBand; left -= kBand, word += stride) pack_panel(word), pack_panel(word + kPanel);
     if (left) pack_panel(word);
   }
+
+  // Where F::kDot, these two sum as a tile does, but straight from the entries. A block that only one tile
+  // reads is not worth packing. First, R rows with kLanes keys.
+  template <int R>
+  INLINE void multiply_keys(const uint32_t* const* entries, const uint32_t* rows, size_t row_stride,
+                            Vec (&sums)[R], FetchList& fetch) const {
+    ROLLED for (int w = 0; w < words; w += kLanes) {
+      Words square[kLanes];
+      unrolled<kLanes>([&](auto i) ALWAYS_INLINE { square[i] = load<Words>(entries[i] + w); });
+      transpose(square);
+      unrolled<kLanes>([&](auto i) ALWAYS_INLINE {
+        if (i % 4 == 0) fetch.step();
+        unrolled<R>([&](auto r) ALWAYS_INLINE {
+          accumulate_pairs(rows + r * row_stride + w + i, square[i], sums[r]);
+        });
+      });
+    }
+  }
+
+  // And with P panels of the values, from dimension `first` on. They stand in for `p.bands`.
+  template <int R, int P>
+  INLINE void multiply_values(const uint32_t* const* entries, const Product& p, int first,
+                              FetchList& fetch) const {
+    constexpr int C = 2 * P;
+    float* const start = p.sums + first;
+    const auto home = [&](int i) ALWAYS_INLINE { return start + i / C * p.sum_stride + i % C * kLanes; };
+    Vec sums[R * C];
+    unrolled<R * C>([&](auto i) ALWAYS_INLINE { sums[i] = load(home(i)); });
+    ROLLED for (int w = 0, at = words + F::words(first); w < p.words; ++w) {
+      fetch.step();
+      unrolled<P>([&](auto panel) ALWAYS_INLINE {
+        const Words v = load<Words>(entries[2 * w] + at + panel * kLanes);
+        const Words u = load<Words>(entries[2 * w + 1] + at + panel * kLanes);
+        const Vec a = (Vec)join_firsts(v, u), b = (Vec)join_seconds(v, u);
+        unrolled<R>([&](auto r) ALWAYS_INLINE {
+          Vec* const sum = sums + r * C + 2 * panel;
+          accumulate<true>(p.rows + r * p.row_stride + w, a, b, sum[0], sum[1]);
+        });
+      });
+    }
+    unrolled<R * C>([&](auto i) ALWAYS_INLINE { store(home(i), sums[i]); });
+  }
 };
 
 }  // namespace radixserve::ISA

@@ -103,7 +103,7 @@ struct Format {
       unrolled<R>([&](auto r) ALWAYS_INLINE { rows[r] += kStepWords * kParts; });
       band += kStepWords * kBand;
     }
-    progress.next = fetch.next;
+    progress = fetch;
     unrolled<R * C>([&](auto i) ALWAYS_INLINE { store(home + i / C * stride + i % C * kLanes, sums[i]); });
   }
 };

@@ -161,6 +161,14 @@ INLINE void accumulate(const uint32_t* x, Vec a, Vec b, Vec& sum_a, Vec& sum_b) 
 #endif
 }
 
+// The same for one sum, where kDotBf16.
+template <class V>
+INLINE void accumulate_pairs(const uint32_t* x, Words a, V& sum) {
+#ifdef DOT_BF16
+  sum = _mm512_dpbf16_ps(sum, (__m512bh)(*x + Words{}), (__m512bh)a);
+#endif
+}
+
 // Bytes 0 and 2 of each word, or 1 and 3, as unsigned 16-bit numbers.
 using Halves = uint16_t __attribute__((vector_size(4 * kLanes)));
 INLINE Words even_bytes(Words w) { return (Words)((Halves)w << 8 >> 8); }
