@@ -22,6 +22,8 @@ from radixserve.models.files import fetch_metadata
 
 def measure(server: str, model: Path, args: argparse.Namespace) -> Iterator[tuple[str, report.Result]]:
     problems, flags = load_problems(args.data_path), ["--load-format", "dummy"] if args.shape else []
+    if args.shape and server == "vllm":  # It refuses a context that its 4 GB of cache cannot hold.
+        flags += ["--max-model-len", "8192"]
     costs = Costs.of(load_config(model)) if server in OURS else None
     encode = AutoTokenizer.from_pretrained(model).encode
 
