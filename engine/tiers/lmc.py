@@ -63,9 +63,8 @@ class LMCache:
             )
         self._manager.finish_write(list(reserved), storage_manager.l1_owners_of(reserved))
 
-    def touch(self, name: bytes) -> bool:
+    def touch(self, name: bytes) -> None:
         self._manager.touch_cached_keys([self._key(name)])
-        return True
 
     def remove(self, name: bytes) -> None:
         self._manager.delete_l1_keys([self._key(name)])

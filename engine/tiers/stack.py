@@ -89,15 +89,15 @@ class Stack:
             self._write(self._tiers, self._span(order, MARKER, _floor(length)), data[:0])
 
     def touch(self, order: Order, progress: Callable[[], None]) -> int:
-        """From the last to the first, so that a prefix is removed from its end. The slowest tier answers."""
+        """From the last to the first, so that a prefix is removed from its end."""
         held = length = _length(order)
         spans = list(self._spans(order, order.pool, order.start, length))
         if order.pool == "recurrent":
             spans += [self._span(order, MARKER, _floor(length)), *self._tail(order, length)]
-        for span in reversed(spans):
+        for span in reversed(spans):  # The slowest tier that knows says what is missing.
             progress()
             touched = [self._try(tier, span, tier.touch, span.name) for tier in self._tiers]
-            if touched[-1] is False:
+            if not next((there for there in reversed(touched) if there is not None), True):
                 held = min(held, span.start)
         return held
 

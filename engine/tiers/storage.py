@@ -24,8 +24,8 @@ class Storage(Protocol):
 
     def write(self, name: bytes, header: bytes, payload: memoryview) -> None: ...
 
-    def touch(self, name: bytes) -> bool:
-        """Mark an entry as just used. False if it is known to be missing."""
+    def touch(self, name: bytes) -> bool | None:
+        """Mark an entry as just used. Whether it is there, or None if that is not known."""
 
     def remove(self, name: bytes) -> None: ...
 

@@ -40,12 +40,17 @@ class Lane:
         self.open: dict[int, int] = {}  # orders, and the bytes that each holds
         self._moved = 0.0
         self._finished = self._given_up = 0  # the latest such orders
+        self.owed = 0  # an order to carry out even if it has been given up
         self._jobs: SimpleQueue[tuple[int, Callable[[], Answer]] | None] = SimpleQueue()
         threading.Thread(target=self._serve, args=[done], name="radixserve-tier", daemon=True).start()
 
     @property
     def stalled(self) -> bool:
         return self._finished < self._given_up
+
+    @property
+    def owing(self) -> bool:
+        return self._finished < self.owed
 
     def put(self, order: Order, job: Callable[[], Answer], size: int = 0) -> None:
         if not self.open:
@@ -71,7 +76,7 @@ class Lane:
     def _serve(self, done: SimpleQueue[Answer | Piece]) -> None:
         while item := self._jobs.get():
             try:
-                answer = item[1]() if item[0] in self.open else Answer(item[0])
+                answer = item[1]() if item[0] in self.open or item[0] == self.owed else Answer(item[0])
             except Exception:
                 log.exception("A tier's order failed.")
                 answer = Answer(item[0])
@@ -92,13 +97,15 @@ class Transfers:
             weakref.finalize(self, lane.stop)
         largest = max(width * (1 if pool == "recurrent" else BLOCK) for pool, width in stack.widths.items())
         self._pieces = threading.Semaphore(max(ops.transfer_bytes // largest, 2))
-        self._cleared_by = 0  # Until this order is done, what the tiers hold is not to be found.
         self._answers: list[Answer] = []
 
     def start(self, order: Order) -> None:
         stack, writer = self.stack, self._writer
         lane = {"find": self._finder, "load": self._loader}.get(order.action, writer)
-        if lane.stalled or (order.action == "find" and self._cleared_by in writer.open):
+        if order.action == "clear":  # Until it is done, what the tiers hold is not to be found.
+            lane.owed = order.id
+            lane.put(order, partial(self._clear, order))
+        elif lane.stalled or (order.action == "find" and writer.owing):
             self._answers.append(Answer(order.id))
         elif order.action == "find":
             lane.put(order, lambda: Answer(order.id, *stack.find(order, lane.progress)))
@@ -106,9 +113,6 @@ class Transfers:
             lane.put(order, partial(self._load, order))
         elif order.action == "touch":
             lane.put(order, lambda: Answer(order.id, stack.touch(order, lane.progress)))
-        elif order.action == "clear":
-            self._cleared_by = order.id
-            lane.put(order, partial(self._clear, order))
         elif sum(writer.open.values()) >= BACKLOG_STEPS * self._ops.transfer_bytes:
             stack.complain("", "writing has fallen behind, so a prefix was not saved")
             self._answers.append(Answer(order.id))

@@ -57,7 +57,7 @@ def _reason(prompt: Prompt, found: Explained, cached: int) -> tuple[str, int]:
     """That which costs the most tokens, and the length at which it ends the match."""
     pools, reusable = found.pools, len(prompt.ids) - 1
     matched, seen = max(pools.matched, cached), max(pools.seen, cached)
-    if cached == reusable or (found.stored and reusable - cached < BLOCK_TOKENS):
+    if 0 < cached == reusable or (found.stored and reusable - cached < BLOCK_TOKENS):
         return "hit", cached
     if seen <= _preamble(prompt):
         return "cold", seen

@@ -16,6 +16,7 @@ from safetensors.torch import load_file, save_file
 from radixserve import LLM, LoadError, SamplingParams
 from radixserve.engine.tiers import setup, transfers
 from radixserve.engine.tiers.disk import Disk
+from radixserve.engine.tiers.storage import HostMemory
 from radixserve.ops.base import Ops
 from radixserve.ops.cpu import _core
 from radixserve.scheduler.messages import Generate
@@ -145,6 +146,27 @@ def test_a_disk_that_hangs_is_a_miss_and_is_used_again_when_it_wakes(restart, ca
     lanes = llm._scheduler.engine._transfers._lanes
     wait_for(lambda: not any(lane.stalled for lane in lanes))
     assert ask(llm, prompt(2))[0] == 192 and ask(llm)[1] == cold
+
+
+def test_a_flush_during_a_stall_is_carried_out_afterwards(restart, tmp_path, monkeypatch):
+    ask(llm := restart())
+    flushed, awake, real = set(entries(tmp_path)), threading.Event(), Disk.write
+    monkeypatch.setattr(Disk, "write", lambda *arguments: awake.wait() and real(*arguments))
+    monkeypatch.setattr(transfers, "STALL_SECONDS", 0.2)
+    ask(llm, prompt(1))
+    assert llm.flush_cache() and ask(llm)[0] == 0
+    awake.set()
+    wait_for(lambda: not any(file.exists() for file in flushed))
+
+
+def test_the_disk_is_mended_above_a_tier_that_cannot_say_what_it_holds(restart, tmp_path, monkeypatch):
+    ask(llm := restart())
+    stack, below = llm._scheduler.engine._transfers.stack, HostMemory(10**6)
+    monkeypatch.setattr(below, "touch", lambda name: None)
+    stack._tiers = [*stack._tiers, below]
+    shutil.rmtree(tmp_path)
+    ask(llm)
+    assert ask(restart())[0] == 192
 
 
 def test_saves_are_skipped_while_writing_is_behind(restart, caplog, monkeypatch):

@@ -154,6 +154,7 @@ def test_explain_runs_nothing_and_foretells_the_hit(each):
     later = [*messages, {"role": "assistant", "content": "So."}, {"role": "user", "content": words(1)}]
     assert explain(each, later)["reason"] == "hit"
     assert explain(each, chat("X" + words(1), "Why?"))["reason"] == "cold"
+    assert explain(each, prompt=[5])["reason"] == "cold"
 
 
 def test_explain_finds_a_timestamp_and_shows_only_the_callers_text(each):
