@@ -27,7 +27,7 @@ from radixserve.models.files import fetch_weights
 from radixserve.models.layers import Parts
 from radixserve.models.weights import DummyWeights, Safetensors
 from radixserve.ops import host
-from radixserve.ops.batch import Batch, SlotTable, StateTable
+from radixserve.ops.batch import Batch, Ints, SlotTable, StateTable
 from radixserve.ops.select import select_ops
 
 log = logging.getLogger(__name__)
@@ -164,20 +164,21 @@ class Engine:
             return b""
         pools, zero = self.pools.sizes.keys() - {"recurrent"}, np.zeros(1, np.int32)
         slots = np.arange(min(PROBE_TOKENS, *(self.pools.sizes[pool] for pool in pools)), dtype=np.int32)
-        tables = dict.fromkeys(pools, SlotTable(slots, zero, zero))
         for start in range(0, len(slots), self.prefill_tokens):
-            at = slots[start : start + self.prefill_tokens]
-            self._forward(
-                Batch(at % self.config.vocab, at, 0 * at, zero, tables, StateTable(zero, 0 * at - 1))
-            )
+            self._forward(self._rehearsal(slots, slots[start : start + self.prefill_tokens]))
         written = (self.pools.read(pool, slots if pool in pools else zero) for pool in self.pools.sizes)
         return b"".join(data.numpy().tobytes() for data in written)
 
+    def _rehearsal(self, slots: Ints, positions: Ints) -> Batch:
+        """Some positions of a fixed prompt, in slots and a state that nobody holds yet."""
+        zero, zeros = np.zeros(1, np.int32), 0 * positions
+        tables = dict.fromkeys(self.pools.sizes.keys() - {"recurrent"}, SlotTable(slots, zero, zero))
+        tokens = positions % self.config.vocab
+        return Batch(tokens, positions, zeros, zero, tables, StateTable(zero, zeros - 1))
+
     def _warm_up(self) -> None:
-        """One token, in a slot that nobody holds yet, so that no request waits for a kernel to compile."""
-        zero = np.zeros(1, np.int32)
-        tables = dict.fromkeys(self.pools.sizes.keys() - {"recurrent"}, SlotTable(zero, zero, zero))
-        batch = Batch(zero, zero, zero, zero, tables, StateTable(zero, zero - 1))
+        """One token, so that no request waits for a kernel to compile."""
+        batch = self._rehearsal(zero := np.zeros(1, np.int32), zero)
         choices = Choices.unpack(Choices.pack())
         self.collect(self.submit(Step(batch, choices)))
         if self.asynchronous:  # Edited rows have kernels of their own.

@@ -8,6 +8,7 @@ from typing import Any
 from radixserve.cache.tier import BLOCK_TOKENS
 from radixserve.errors import RequestError
 from radixserve.scheduler.messages import Explained
+from radixserve.scheduler.stats import MEMORY
 from radixserve.server.text.places import Places
 
 SHOWN = 80  # characters on either side
@@ -45,7 +46,7 @@ def explain(prompt: Prompt, found: Explained) -> dict[str, Any]:
         "cached_tokens": cached,
         "reason": reason,
         "detail": DETAILS[reason],
-        "tier": found.tier if found.stored else "device" if cached else None,
+        "tier": found.tier if found.stored else MEMORY if cached else None,
         "position": length,
         "message": message,
         "before": prompt.text[max(cut - SHOWN, 0) : cut],

@@ -37,6 +37,11 @@ def ask(llm, tokens=None, **changes):
     return answer.cached_tokens, (answer.token_ids, answer.logprobs)
 
 
+def complete(server, tokens):
+    reply = server.client.completions.create(model="", prompt=tokens, seed=1, logprobs=2, max_tokens=5)
+    return reply.usage.prompt_tokens_details.cached_tokens, reply.choices
+
+
 def entries(folder):
     """Most recently used first, which is in the order of a prefix."""
     return sorted(folder.glob("v1/*/*"), key=lambda file: -file.lstat().st_mtime_ns)
@@ -259,10 +264,6 @@ def test_bad_flags_are_named(tiny, options, message):
 
 
 def test_two_servers_share_a_folder_and_it_outlives_a_kill(tiny, tmp_path):
-    def complete(server, tokens):
-        reply = server.client.completions.create(model="", prompt=tokens, seed=1, logprobs=2, max_tokens=5)
-        return reply.usage.prompt_tokens_details.cached_tokens, reply.choices
-
     flags = "serve", tiny(), "--cache-dir", tmp_path, "--threads", 1
     with serving(*flags) as one, serving(*flags) as other:
         _, cold = complete(one, prompt())

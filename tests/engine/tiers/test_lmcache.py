@@ -5,15 +5,10 @@ from importlib.util import find_spec
 
 import pytest
 
-from tests.engine.tiers.test_disk import prompt
+from tests.engine.tiers.test_disk import complete, prompt
 from tests.servers import serving, wait_for
 
 pytestmark = pytest.mark.skipif(not find_spec("lmcache"), reason="needs the lmcache extra")
-
-
-def complete(server, tokens):
-    reply = server.client.completions.create(model="", prompt=tokens, seed=1, logprobs=2, max_tokens=5)
-    return reply.usage.prompt_tokens_details.cached_tokens, reply.choices
 
 
 def test_two_servers_share_a_prefix_through_lmcache(tiny, tmp_path):
