@@ -20,6 +20,9 @@ class TextOptions(Options):
 class ServerOptions(TextOptions):
     host: str = option("127.0.0.1", "the address to listen on")
     port: int = option(30000, "0 picks a free one")
+    api_key: str | None = option(None, "the key that clients must send (default: $RADIXSERVE_API_KEY)")
+    dp_size: int = option(1, "replicas, on Ray Serve", most=2**12)
+    ray_address: str | None = option(None, "a Ray cluster for the replicas (default: start a local one)")
     served_model_name: str | None = option(None, "the name in replies (default: MODEL)")
     tool_call_parser: str = option(
         "auto", "auto follows the chat template", choices=("auto", "none", *CALL_PARSERS)
