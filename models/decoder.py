@@ -8,12 +8,13 @@ from torch import Tensor
 from radixserve.models.description import AttentionConfig, BlockConfig, MlpConfig, ModelConfig, RopeConfig
 from radixserve.models.layers.attention import Attention
 from radixserve.models.layers.delta_net import DeltaNet
-from radixserve.models.layers.linear import Linear, Source
 from radixserve.models.layers.mixture import Mixture
 from radixserve.models.layers.mlp import Mlp
 from radixserve.models.layers.norm import Residual, RMSNorm
-from radixserve.models.layers.parts import Parts
+from radixserve.models.layers.parts import Indivisible, Parts, Shard
+from radixserve.models.layers.vocabulary import Vocabulary
 from radixserve.models.rope import build_rope
+from radixserve.ops.base import Ops
 from radixserve.ops.batch import Batch
 
 
@@ -54,8 +55,8 @@ class Decoder:
 
     def __init__(self, parts: Parts, c: ModelConfig) -> None:
         self.ops = ops = parts.ops
-        table = Source.whole("model.embed_tokens", c.vocab)
-        self.embedding = Linear(parts, c.hidden, [table], exact=True)
+        table = "model.embed_tokens"
+        self.embedding = Vocabulary(parts, c, table, exact=True)
         # Gemma was trained with this factor rounded as its weights are.
         self.embedding_scale = torch.tensor(c.embedding_scale, dtype=ops.dtype).item()
         before = parts.multiplied
@@ -64,18 +65,35 @@ class Decoder:
         # The position at which a token's attention takes as much arithmetic as its products.
         self.reach = (parts.multiplied - before) / max(a_key, 1)
         self.norm = RMSNorm(parts, c, "model.norm", c.hidden)
-        head = table if c.tied else Source.whole("lm_head", c.vocab)
-        self.head = self.embedding if c.tied and not parts.int8 else Linear(parts, c.hidden, [head])
+        head = table if c.tied else "lm_head"
+        self.head = self.embedding if c.tied and not parts.int8 else Vocabulary(parts, c, head)
         self.ropes = {block.rope: build_rope(block.rope, ops.device) for block in self.blocks if block.rope}
         widest = max(max(block.mixer.activations, block.mlp.activations) for block in self.blocks)
         self.activations = widest + 4 * c.hidden  # numbers alive at once, for each token
 
     def forward(self, batch: Batch) -> Tensor:  # [outputs, hidden]
-        x = self.ops.embed(self.embedding.packed, batch, self.embedding_scale)
+        """A shard takes token ids as `embedding.rows_of` gives them."""
+        x = self.embedding.embed(batch, self.embedding_scale)
         rotary = {key: self.ops.rotary(r.frequencies, batch, r.scale) for key, r in self.ropes.items()}
         for block in self.blocks:
             x = block(x, rotary[block.rope] if block.rope else None, batch, last=block is self.blocks[-1])
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:  # [rows, vocab]
-        return self.head(hidden, norm=self.norm)
+        return self.head.logits(hidden, self.norm)
+
+
+def check_divides(ops: Ops, c: ModelConfig, size: int) -> None:
+    """Refuses a number of ranks that the model cannot be split among, and names those that it can."""
+
+    def fault(size: int) -> Indivisible | None:
+        try:  # Heads are split evenly, so if any rank starts inside a quantized group, the second does.
+            Decoder(Parts(ops, Shard(min(1, size - 1), size)), c)
+        except Indivisible as error:
+            return error
+        return None
+
+    if error := fault(size):
+        most = min(block.mixer.queries for block in c.blocks if isinstance(block.mixer, AttentionConfig))
+        sizes = ", ".join(str(each) for each in range(1, most + 1) if not fault(each))
+        raise Indivisible(f"--tp-size {size} does not divide this model. {error} These sizes do: {sizes}.")

@@ -17,7 +17,8 @@ def _sources(a: AttentionConfig, name: str, shard: Shard) -> list[Source]:
     """q, k and v, and then the gates, which a checkpoint keeps after each head's query."""
 
     def source(projection: str, heads: int, *, turns: bool = False, part: int = 0, of: int = 1) -> Source:
-        rows = torch.arange(heads * of * a.dim).view(heads, of, a.dim)[index(shard.span(heads)), part]
+        mine = shard.heads(heads) if projection == "q_proj" else shard.key_heads(heads)
+        rows = torch.arange(heads * of * a.dim).view(heads, of, a.dim)[index(mine), part]
         if turns and a.adjacent_pairs:  # Scores stay the same if queries and keys are permuted alike.
             rows = rows.view(len(rows), -1, 2).mT
         return Source(f"{name}.{projection}", heads * of * a.dim, rows.flatten())
@@ -49,8 +50,8 @@ class Attention:
     def __init__(self, parts: Parts, c: ModelConfig, a: AttentionConfig, name: str, norm: RMSNorm) -> None:
         self._ops, self._norm, shard = parts.ops, norm, parts.shard
         self.heads = Heads(
-            shard.heads(a.queries),
-            shard.heads(a.keys),
+            len(shard.heads(a.queries)),
+            len(shard.key_heads(a.keys)),
             a.dim,
             pool="window" if a.window else "full",
             window=a.window,

@@ -1,49 +1,61 @@
 """The gated delta net, with its projections."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from radixserve.models.description import DeltaConfig, ModelConfig
 from radixserve.models.layers.linear import Linear, Source
 from radixserve.models.layers.norm import RMSNorm
-from radixserve.models.layers.parts import Parts, Shard
+from radixserve.models.layers.parts import Parts
 from radixserve.models.matrices import index
 from radixserve.models.weights import Weights
 from radixserve.ops.batch import Batch
 from radixserve.ops.specs import DeltaHeads, DeltaWeights, Norm
 
 
-def _source(name: str, widths: list[int], d: DeltaConfig, shard: Shard, *, grouped: bool) -> Source:
-    """A projection of several parts, of these widths for each key head, with one part after another."""
+class Part(NamedTuple):
+    """Of a projection: so many rows for each of its heads."""
+
+    heads: int
+    dim: int
+    mine: range
+
+
+def _source(name: str, kinds: list[Part], d: DeltaConfig, *, grouped: bool) -> Source:
+    """A projection of several parts, with one part after another."""
+    widths = [kind.heads // d.keys * kind.dim for kind in kinds]  # for each key head
     rows = torch.arange(d.keys * sum(widths))
     if grouped:
         parts = rows.view(d.keys, -1).split_with_sizes(widths, 1)
     else:
         parts = tuple(part.view(d.keys, -1) for part in rows.split_with_sizes([d.keys * w for w in widths]))
-    return Source(name, len(rows), torch.cat([part[index(shard.span(d.keys))].flatten() for part in parts]))
+    mine = [part.reshape(k.heads, k.dim)[index(k.mine)] for part, k in zip(parts, kinds, strict=True)]
+    return Source(name, len(rows), torch.cat([part.flatten() for part in mine]))
 
 
 class DeltaNet:
-    """Shards split its key heads, each with its value heads. `output` projects what a call returns."""
+    """Shards split its value heads, and the key heads that they read. `output` projects what a call returns."""
 
     store: Tensor
     _weights: DeltaWeights
 
     def __init__(self, parts: Parts, c: ModelConfig, d: DeltaConfig, name: str, norm: RMSNorm) -> None:
         self._ops, self._d, self._name, self._eps, self._norm = parts.ops, d, name, c.eps, norm
-        shard, ratio, width = parts.shard, d.values // d.keys, d.values * d.value_dim
-        self.heads = h = DeltaHeads(
-            shard.heads(d.keys), shard.heads(d.values), d.key_dim, d.value_dim, d.taps
-        )
-        qkv, z = [d.key_dim, d.key_dim, ratio * d.value_dim], [ratio * d.value_dim]
-        self._channels = _source(f"{name}.conv1d.weight", qkv, d, shard, grouped=False)
-        self._values = shard.span(d.values)
+        shard, width = parts.shard, d.values * d.value_dim
+        self._values = shard.heads(d.values)
+        key = Part(d.keys, d.key_dim, shard.key_heads(d.keys))
+        value, gate = Part(d.values, d.value_dim, self._values), Part(d.values, 1, self._values)
+        self.heads = h = DeltaHeads(len(key.mine), len(value.mine), d.key_dim, d.value_dim, d.taps)
+        qkv = [key, key, value]
+        self._channels = _source(f"{name}.conv1d.weight", qkv, d, grouped=False)
 
-        def sources(**widths: list[int]) -> list[Source]:
-            return [_source(f"{name}.in_proj_{n}", w, d, shard, grouped=d.grouped) for n, w in widths.items()]
+        def sources(**kinds: list[Part]) -> list[Source]:
+            return [_source(f"{name}.in_proj_{n}", each, d, grouped=d.grouped) for n, each in kinds.items()]
 
-        qkvz = sources(qkvz=qkv + z) if d.grouped else sources(qkv=qkv, z=z)
-        ba = sources(ba=[ratio, ratio]) if d.grouped else sources(b=[ratio], a=[ratio])
+        qkvz = sources(qkvz=[*qkv, value]) if d.grouped else sources(qkv=qkv, z=[value])
+        ba = sources(ba=[gate, gate]) if d.grouped else sources(b=[gate], a=[gate])
         encoding, output = c.quantization.encoding, Source.whole(f"{name}.out_proj", c.hidden)
         self._qkvz = Linear(parts, c.hidden, qkvz, encoding(*(source.name for source in qkvz)))
         self._ba = Linear(parts, c.hidden, ba, exact=True)

@@ -5,10 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from radixserve.errors import LoadError
 from radixserve.models import matrices
 from radixserve.models.layers.norm import RMSNorm
-from radixserve.models.layers.parts import Parts
+from radixserve.models.layers.parts import Indivisible, Parts
 from radixserve.models.matrices import Matrix, Rows
 from radixserve.models.weights import Weights
 from radixserve.ops.specs import GROUP, Activation, Encoding, Packed
@@ -51,9 +50,7 @@ class Linear:
         self._columns, self._activation = columns or range(inputs), activation
         self._bias = bias and self._columns.start == 0
         if encoding and self._columns.start % GROUP[encoding]:
-            raise LoadError(
-                f"Shards would cut through the {encoding} groups of {sources[0].name}. Use fewer."
-            )
+            raise Indivisible(f"Ranks would cut through the {encoding} groups of {sources[0].name}.")
         self.outputs = sum(len(source.rows) for source in sources)
         self._int8 = parts.int8 and not (exact or encoding)
         dtype = torch.int8 if self._int8 else self._ops.dtype

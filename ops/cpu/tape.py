@@ -1,9 +1,11 @@
 """Where native operations go: into a recording that is replayed each step, or straight to the cores."""
 
+import ctypes
 from collections import defaultdict
 from collections.abc import Callable
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from radixserve.ops.batch import Batch, Ints
@@ -93,9 +95,11 @@ class Recording(Tape):
         pass
 
     def call(self, function: Callable[[Tensor], None], x: Tensor) -> None:
-        rows = self.rows(x)
+        # Like a native operation, it keeps only the address, so that later layers use the buffer again.
+        memory = (ctypes.c_float * x.numel()).from_address(x.data_ptr())
+        rows, same = self.rows(x), torch.frombuffer(memory, dtype=x.dtype).view(x.shape)
         self.program = _core.Program(self._core)
-        self._segments += [lambda: function(x[: rows.size]), self.program.run]
+        self._segments += [lambda: function(same[: rows.size]), self.program.run]
 
     def replay(self, batch: Batch) -> None:
         if len(batch.token_ids) > self._max_tokens:

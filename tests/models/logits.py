@@ -48,22 +48,29 @@ def our_logits(folder, ops, shard=None, weights=None, int8=False):
     tables = {layer.heads.pool: table for layer in parts.attention}
     for positions in np.split(table.slots, [100, 147, 148, 149]):
         states = StateTable(zero, np.full_like(positions, -1)) if parts.recurrent else None
-        batch = Batch(TOKENS[positions], positions, 0 * positions, positions - positions[0], tables, states)
+        rows = model.embedding.rows_of(TOKENS[positions])
+        batch = Batch(rows, positions, 0 * positions, positions - positions[0], tables, states)
         logits.append(model.logits(forward(batch)))
     return torch.cat(logits)
 
 
-def two_shards_logits(folder, kernels="auto"):
-    barrier, partial = threading.Barrier(2, timeout=60), {}
+def shards_logits(folder, size=2):
+    """Each shard's, with threads for ranks."""
+    barrier, parts = threading.Barrier(size, timeout=60), [None] * size
 
     def run(rank):
-        def all_reduce(x):
-            partial[rank] = x.clone()
+        def exchange(x):
+            parts[rank] = x.clone()
             barrier.wait()
-            x += partial[1 - rank]
+            everyone = list(parts)
             barrier.wait()
+            return everyone
 
-        return our_logits(folder, select_ops("cpu", "float32", kernels, 1), Shard(rank, 2, all_reduce))
+        def gather(x, widths):
+            return torch.cat([part[:, :width] for part, width in zip(exchange(x), widths, strict=True)], 1)
 
-    with ThreadPoolExecutor(2) as pool:
-        return list(pool.map(run, range(2)))
+        shard = Shard(rank, size, lambda x: x.copy_(sum(exchange(x))), gather)
+        return our_logits(folder, select_ops("cpu", "float32", "auto", 1), shard)
+
+    with ThreadPoolExecutor(size) as pool:
+        return list(pool.map(run, range(size)))

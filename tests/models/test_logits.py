@@ -14,7 +14,7 @@ from radixserve.models.layers import Parts
 from radixserve.ops.cpu import _core
 from radixserve.ops.select import select_ops
 from tests.checkpoints import FAMILIES, FULL, LINEAR, SLIDING, VOCAB, layers, random_model, save
-from tests.models.logits import load, logits_of, our_logits, their_logits, two_shards_logits
+from tests.models.logits import load, logits_of, our_logits, shards_logits, their_logits
 
 MIXTURES = ["gpt-oss", "qwen3-next", "qwen3.5-moe", "qwen3-moe", "llama4"]
 
@@ -55,8 +55,16 @@ def test_int8_is_refused_without_the_native_kernels(tiny):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_two_shards_give_the_whole_models_logits(tiny, family):
-    for logits in two_shards_logits(tiny(family)):
+    for logits in shards_logits(tiny(family)):
         assert_close(logits, their_logits(tiny(family)), atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["llama4", "gpt-oss", "qwen3-next", "qwen3.5"])
+def test_more_shards_than_key_heads_each_copy_the_one_they_read(tmp_path, family):
+    changes = {"linear_num_value_heads": 8} if "qwen" in family else {}
+    model = random_model(family, num_attention_heads=8, **changes)
+    for logits in shards_logits(save(model, tmp_path), 4):
+        assert_close(logits, logits_of(model), atol=2e-4, rtol=0)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

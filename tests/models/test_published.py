@@ -18,7 +18,7 @@ from radixserve.models.weights import DummyWeights, Safetensors
 from radixserve.ops.reference import ReferenceOps
 from radixserve.ops.select import select_ops
 from tests.checkpoints import FAMILIES
-from tests.models.logits import TOKENS, load, logits_of, our_logits, two_shards_logits
+from tests.models.logits import TOKENS, load, logits_of, our_logits, shards_logits
 from tests.published import WRAPPERS, save_fp8, save_mxfp4, save_wrapped
 
 # Each shard's heads are a whole number of FP8's blocks.
@@ -84,7 +84,7 @@ def test_published_layouts_start_and_score_a_prompt(published, layout):
 @pytest.mark.parametrize("layout", QUANTIZED)
 def test_shards_split_quantized_weights_between_their_groups(published, layout):
     folder, theirs = published(layout)
-    for logits in two_shards_logits(folder):
+    for logits in shards_logits(folder):
         assert_close(logits, theirs, atol=2e-4, rtol=0)
 
 
