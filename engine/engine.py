@@ -1,20 +1,18 @@
 """Loads a model, and runs steps on it."""
 
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from rich.console import Console
-from rich.progress import track
 
 from radixserve.engine.grammars import Grammars
 from radixserve.engine.guide import Guide
 from radixserve.engine.options import EngineOptions
-from radixserve.engine.pools import Pools, pool_sizes
+from radixserve.engine.ranks.peers import Peers, Task
+from radixserve.engine.runner import Runner, memory_errors
 from radixserve.engine.sampler import Chosen, choose
 from radixserve.engine.step import Answer, Choices, Step, StepResult, TierUsage
 from radixserve.engine.tiers.setup import fingerprint, open_tiers
@@ -22,13 +20,8 @@ from radixserve.engine.tiers.stack import Stack
 from radixserve.engine.tiers.transfers import Transfers
 from radixserve.errors import LoadError
 from radixserve.models.config import load_config
-from radixserve.models.decoder import Decoder
-from radixserve.models.files import fetch_weights
-from radixserve.models.layers import Parts
-from radixserve.models.weights import DummyWeights, Safetensors
 from radixserve.ops import host
 from radixserve.ops.batch import Batch, Ints, SlotTable, StateTable
-from radixserve.ops.select import select_ops
 
 log = logging.getLogger(__name__)
 
@@ -53,29 +46,21 @@ class Pending(NamedTuple):
             self.guides.clear()
 
 
-@contextmanager
-def _memory_errors() -> Iterator[None]:
-    """PyTorch's allocator, the driver and cuBLAS each have their own way to say it."""
-    try:
-        yield
-    except RuntimeError as error:
-        if "out of memory" not in str(error) and "ALLOC_FAILED" not in str(error):
-            raise
-        raise LoadError(
-            "The device ran out of memory. Lower --mem-fraction-static, --chunked-prefill-size or "
-            f"--max-running-requests, or pass --disable-cuda-graph. {str(error).splitlines()[0]}"
-        ) from error
-
-
 class Engine:
     """Steps run in the order of `submit`, and one may be submitted before the last is collected.
 
     A step has at most `prefill_tokens` of prompts, and one more token for each of its `sequences`.
     """
 
-    @_memory_errors()
+    @memory_errors()
     def __init__(
-        self, model: str, folder: Path, options: EngineOptions, prefill_tokens: int | None, sequences: int
+        self,
+        model: str,
+        folder: Path,
+        options: EngineOptions,
+        prefill_tokens: int | None,
+        sequences: int,
+        peers: Peers | None = None,
     ) -> None:
         self.config = load_config(folder)
         self.context = options.context_length or self.config.context
@@ -83,39 +68,26 @@ class Engine:
             raise LoadError(
                 f"--context-length is {self.context:,}, but the model's is {self.config.context:,}. Lower it."
             )
-        o = options
-        ops = select_ops(
-            o.device, o.dtype, o.kernels, o.threads, o.attention_backend, not o.disable_cuda_graph
+        self._runner = runner = Runner(
+            Task(model, folder, options, prefill_tokens, sequences), self.config, peers
         )
-        self.ops, self.asynchronous = ops, ops.asynchronous
-        self.prefill_tokens = prefill_tokens or ops.prefill_tokens
-        int8 = o.quantization == "int8"
-        if int8 and not ops.multiplies_int8:
-            raise LoadError(
-                f"--quantization int8 needs the CPU's native kernels, not {ops.name}. Leave it out."
-            )
-        parts, tokens = Parts(ops, int8=int8), self.prefill_tokens + sequences
-        self._model = Decoder(parts, self.config)
-        self.reach = self._model.reach
-        sizes = pool_sizes(parts, options, tokens * self._model.activations, self.prefill_tokens)
-        windows = (layer.heads for layer in parts.attention if layer.heads.window)
-        self.window, self.chunked = next(((heads.window, heads.chunked) for heads in windows), (0, False))
-
-        dummy = options.load_format == "dummy"
-        files = [] if dummy else fetch_weights(model, folder)
-        weights = DummyWeights(ops.device) if dummy else Safetensors(files)
-        for layer in track(parts.loadable, "Loading weights", console=Console(stderr=True)):
-            layer.load(weights)
-        self.pools = Pools(parts, sizes)
-        log.info("Running in %s on %s, with %s.", ops.dtype, ops.device, ops.name)
-        self._forward = ops.compile(self._model.forward, min(tokens, sizes["full"]), sequences)
+        self.ops = ops = runner.ops
+        self.asynchronous, self.prefill_tokens, self.reach = (
+            ops.asynchronous,
+            runner.prefill_tokens,
+            runner.reach,
+        )
+        self.pools, self.window, self.chunked = runner.pools, runner.window, runner.chunked
+        each = f", in each of {options.tp_size} ranks" if peers else ""
+        log.info("Running in %s on %s, with %s%s.", ops.dtype, ops.device, ops.name, each)
         threads = min(max(host.usable_cores() // 2, 1), MASK_THREADS) if ops.asynchronous else 1
         self.grammars = Grammars(folder, self.config.vocab, self.config.eos_ids, threads)
         self._last = Pending([], [], [], ops.fence(), {})
         self._transfers: Transfers | None = None
         self._warm_up()
         if options.tiered:
-            mark, widths = fingerprint(folder, files, options, ops, self._probe()), self.pools.widths
+            mark, widths = fingerprint(folder, runner.files, options, ops, self._probe()), self.pools.widths
+            sizes = self.pools.sizes
             tiers = open_tiers(options, mark, sum(size * widths[pool] for pool, size in sizes.items()))
             self._transfers = Transfers(
                 Stack(tiers, mark, widths, self.window, self.chunked), self.pools, ops
@@ -127,24 +99,24 @@ class Engine:
     def tier_usage(self) -> dict[str, TierUsage]:
         return self._transfers.stack.usage() if self._transfers else {}
 
-    @_memory_errors()
+    @memory_errors()
     def submit(self, step: Step) -> Pending:
         batch, chosen, copies = step.batch, [], []
         for order in step.orders:
             if self._transfers and order.action != "copy":
                 self._transfers.start(order)
             else:
-                self.pools.carry_out(order)
+                self.pools.copy(order.pool, order.source, order.target)
                 copies.append(order.id)
         if len(batch.token_ids):
-            if batch.token_ids.min() < 0:
-                batch = self.ops.fill_in(batch, torch.cat([run.on_device for run in self._last.chosen]))
-            hidden = self._forward(batch)
+            unknown = batch.token_ids.min() < 0
+            sampled = torch.cat([run.on_device for run in self._last.chosen]) if unknown else None
+            hidden = self._runner.forward(batch, sampled)
             if step.guides:
                 # They need the last step's tokens. The device has this forward pass to go on with while
                 # the host waits for those, and computes masks from them.
                 self._last.tell_guides()
-            chosen = choose(self.ops, self._model.logits, hidden, step, self.grammars)
+            chosen = choose(self.ops, self._runner.logits, hidden, step, self.grammars)
         answers = self._transfers.advance(idle=not len(batch.token_ids)) if self._transfers else []
         self._last = Pending(chosen, copies, answers, self.ops.fence(), dict(step.guides))
         return self._last
@@ -165,7 +137,7 @@ class Engine:
         pools, zero = self.pools.sizes.keys() - {"recurrent"}, np.zeros(1, np.int32)
         slots = np.arange(min(PROBE_TOKENS, *(self.pools.sizes[pool] for pool in pools)), dtype=np.int32)
         for start in range(0, len(slots), self.prefill_tokens):
-            self._forward(self._rehearsal(slots, slots[start : start + self.prefill_tokens]))
+            self._runner.forward(self._rehearsal(slots, slots[start : start + self.prefill_tokens]))
         written = (self.pools.read(pool, slots if pool in pools else zero) for pool in self.pools.sizes)
         return b"".join(data.numpy().tobytes() for data in written)
 

@@ -46,8 +46,13 @@ class EngineOptions:
     max_mamba_cache_size: int | None = option(
         None, "states in the recurrent pool (default: by the model)", most=2**24
     )
-    tp_size: int = option(1, "devices that share the model", choices=(1,))
-    threads: int | None = option(None, "CPU compute threads (default: the usable cores)", most=1024)
+    tp_size: int = option(1, "ranks that share the model: GPUs, or processes on the CPU", most=1024)
+    nnodes: int = option(1, "machines that those ranks are spread over", most=1024)
+    node_rank: int = option(0, "which of them this is; node 0 serves, and the others only compute", most=1023)
+    dist_init_addr: str | None = option(None, "HOST:PORT on node 0, where the nodes meet")
+    threads: int | None = option(
+        None, "CPU compute threads on this machine (default: the usable cores)", most=1024
+    )
     kernels: str = option(
         "auto",
         "CPU kernels; auto is the fastest that the processor runs",
@@ -68,6 +73,24 @@ class EngineOptions:
     def tiered(self) -> bool:
         return self.enable_hierarchical_cache or self.cache_dir is not None or self.enable_lmcache
 
+    @property
+    def local_ranks(self) -> int:
+        return self.tp_size // self.nnodes
+
+    @property
+    def leader_address(self) -> tuple[str, int]:
+        """Where rank 0 listens for the others."""
+        if self.nnodes == 1:
+            return "127.0.0.1", 0
+        host, _, port = (self.dist_init_addr or "").rpartition(":")
+        host = host.strip("[]")
+        if host in ("", "0.0.0.0", "::") or not (port.isdecimal() and 0 < int(port) < 2**16):
+            raise LoadError(
+                "--nnodes needs --dist-init-addr HOST:PORT, with an address at which the other nodes reach "
+                f"node 0, not {self.dist_init_addr}."
+            )
+        return host, int(port)
+
     def __post_init__(self) -> None:
         for spec in fields(self):
             value, flag = getattr(self, spec.name), "--" + spec.name.replace("_", "-")
@@ -85,3 +108,20 @@ class EngineOptions:
             raise LoadError("--lmcache-args needs --enable-lmcache.")
         if self.cache_dir == "":
             raise LoadError("--cache-dir is empty. Name a folder, or leave it out.")
+        self._check_ranks()
+
+    def _check_ranks(self) -> None:
+        if self.tp_size % self.nnodes:
+            raise LoadError(
+                f"--tp-size counts the ranks of all nodes, so {self.tp_size} must be a multiple of --nnodes."
+            )
+        if self.node_rank >= self.nnodes:
+            raise LoadError(
+                f"--node-rank counts from 0, so it must be below --nnodes, which is {self.nnodes}."
+            )
+        if self.tiered and self.tp_size > 1:
+            raise LoadError(
+                "Storage tiers do not work with a --tp-size above 1. Leave out --cache-dir, "
+                "--enable-hierarchical-cache and --enable-lmcache."
+            )
+        _ = self.leader_address

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from radixserve.engine.options import EngineOptions
-from radixserve.engine.step import Order
 from radixserve.errors import LoadError
 from radixserve.models.layers import Parts
 from radixserve.ops.batch import Ints
@@ -23,6 +22,8 @@ SLOTS_A_STATE = 16
 def pool_sizes(parts: Parts, options: EngineOptions, activations: int, prefill_tokens: int) -> dict[str, int]:
     """How large each pool is. Call it before loading, so that a misfit is told at once."""
     free, weights = parts.ops.free_memory(), sum(layer.size for layer in parts.loadable)
+    if parts.ops.device.type == "cpu":
+        free //= options.local_ranks
     fraction = options.mem_fraction_static
     room = int(free * fraction) - weights if fraction else parts.ops.pool_bytes(free - weights, activations)
     sizes = _divide(room, parts, options, prefill_tokens)
@@ -31,10 +32,12 @@ def pool_sizes(parts: Parts, options: EngineOptions, activations: int, prefill_t
         states = ", or lower --max-mamba-cache-size" * (
             "recurrent" in sizes and bool(options.max_mamba_cache_size)
         )
+        devices = "more GPUs with --tp-size, " if parts.ops.device.type == "cuda" else ""
+        where = "each rank's share of memory: in each," if options.tp_size > 1 else "memory:"
         raise LoadError(
-            f"The model does not fit in memory: its weights take {weights / 1e9:.1f} GB, its cache needs "
-            f"more, and {free / 1e9:.1f} GB is free{share}. Use a smaller model or --dtype, or raise "
-            f"--mem-fraction-static{states}."
+            f"The model does not fit in {where} its weights take {weights / 1e9:.1f} GB, its cache needs "
+            f"more, and {free / 1e9:.1f} GB is free{share}. Use {devices}a smaller model or --dtype, or "
+            f"raise --mem-fraction-static{states}."
         )
     return _divide(room, parts, options, prefill_tokens, options.max_total_tokens)
 
@@ -101,11 +104,11 @@ class Pools:
         if stores := self._stores[pool]:
             self._ops.write_slots(stores, slots, data)
 
-    def carry_out(self, order: Order) -> None:
-        if order.pool == "recurrent":
-            for at, to in zip(order.source.tolist(), order.target.tolist(), strict=True):
+    def copy(self, pool: str, sources: Ints, targets: Ints) -> None:
+        if pool == "recurrent":
+            for at, to in zip(sources.tolist(), targets.tolist(), strict=True):
                 self._ops.copy_state(self._states, at, to)
             return
-        source, target = self._ops.upload(order.source), self._ops.upload(order.target)
-        for store in self._stores[order.pool]:
+        source, target = self._ops.upload(sources), self._ops.upload(targets)
+        for store in self._stores[pool]:
             self._ops.copy_slots(store, source, target)

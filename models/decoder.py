@@ -14,8 +14,8 @@ from radixserve.models.layers.norm import Residual, RMSNorm
 from radixserve.models.layers.parts import Indivisible, Parts, Shard
 from radixserve.models.layers.vocabulary import Vocabulary
 from radixserve.models.rope import build_rope
-from radixserve.ops.base import Ops
 from radixserve.ops.batch import Batch
+from radixserve.ops.reference import ReferenceOps
 
 
 class Block:
@@ -83,8 +83,9 @@ class Decoder:
         return self.head.logits(hidden, self.norm)
 
 
-def check_divides(ops: Ops, c: ModelConfig, size: int) -> None:
+def check_divides(c: ModelConfig, size: int) -> None:
     """Refuses a number of ranks that the model cannot be split among, and names those that it can."""
+    ops = ReferenceOps(torch.device("cpu"), torch.bfloat16)
 
     def fault(size: int) -> Indivisible | None:
         try:  # Heads are split evenly, so if any rank starts inside a quantized group, the second does.

@@ -17,13 +17,24 @@ def select_ops(
     threads: int | None,
     attention_backend: str = "auto",
     graphs: bool = True,
+    gpu: tuple[int, int] | None = None,
 ) -> Ops:
-    """Each device's kernels are imported only when chosen, so that neither needs the other's."""
+    """Each device's kernels are imported only when chosen, so that neither needs the other's.
+
+    `gpu` is which one to take, of how many that this machine must have. By default it is the current one.
+    """
     if device == "auto":
         device = "cuda" if torch.cuda.is_available() and kernels in ("auto", "reference") else "cpu"
     interpreted = os.environ.get("TRITON_INTERPRET") == "1" and kernels != "reference"
     if device == "cuda" and not (torch.cuda.is_available() or interpreted):
         raise LoadError("PyTorch finds no CUDA device. Install its CUDA build, or use --device cpu.")
+    if device == "cuda" and gpu and not interpreted:
+        if gpu[1] > (found := torch.cuda.device_count()):
+            raise LoadError(
+                f"This machine's {gpu[1]} ranks need a GPU each, and PyTorch finds {found}. "
+                "Lower --tp-size, or add machines with --nnodes."
+            )
+        torch.cuda.set_device(gpu[0])
     precision = torch.float32 if dtype == "float32" else torch.bfloat16
     if kernels == "reference":
         return ReferenceOps(torch.device(device), precision)

@@ -6,7 +6,9 @@ from dataclasses import fields
 
 from radixserve import chat
 from radixserve.engine.options import value_type
+from radixserve.engine.ranks.processes import run_node
 from radixserve.errors import LoadError
+from radixserve.models.files import fetch_metadata
 from radixserve.scheduler.process import configure_logging
 from radixserve.server.launch import serve
 from radixserve.server.link import SchedulerGone
@@ -50,7 +52,10 @@ def main() -> None:
         parser.error(f"{models[0]} is not a command")
     configure_logging()
     try:
-        serve(models[0] or models[1] or "", ServerOptions(**arguments))
+        model, options = models[0] or models[1] or "", ServerOptions(**arguments)
+        if options.node_rank:
+            return run_node(model, fetch_metadata(model), options)
+        serve(model, options)
     except (LoadError, SchedulerGone) as error:
         sys.exit(f"radixserve: {error}")
     except KeyboardInterrupt:

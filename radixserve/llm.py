@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Generator, Sequence
 from typing import Any, cast
 
+from radixserve.engine.ranks.leader import Leader
 from radixserve.errors import RequestError
 from radixserve.models.files import fetch_metadata
 from radixserve.scheduler.messages import Abort, Flush, Flushed
@@ -34,7 +35,7 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         settings, name = TextOptions(**options), os.fspath(model)
         folder = fetch_metadata(name)
-        self._scheduler, ready = start_scheduler(name, folder, settings)
+        self._scheduler, ready = start_scheduler(name, folder, settings, Leader())
         tokenizer = Tokenizer(
             folder,
             settings.chat_template,

@@ -1,6 +1,8 @@
 """Puts a model, its cache and a scheduler together."""
 
 import logging
+import os
+import sys
 from pathlib import Path
 
 from radixserve.cache import (
@@ -12,6 +14,7 @@ from radixserve.cache import (
     SWARadixCache,
 )
 from radixserve.engine.engine import Engine
+from radixserve.engine.ranks.leader import Leader, LeadingEngine
 from radixserve.engine.tiers.entry import BLOCK
 from radixserve.scheduler.messages import Ready
 from radixserve.scheduler.options import Options
@@ -29,8 +32,27 @@ def make_cache(sizes: dict[str, int], window: int, chunked: bool, reuse: bool) -
     return SWARadixCache(sizes, window, chunked) if window else RadixCache(sizes)
 
 
-def start_scheduler(model: str, folder: Path, options: Options) -> tuple[Scheduler, Ready]:
-    engine = Engine(model, folder, options, options.prefill_tokens, options.max_running_requests)
+def _crash(cause: str) -> None:
+    print(f"radixserve: {cause}", file=sys.stderr, flush=True)
+    os._exit(1)
+
+
+def _start_engine(model: str, folder: Path, options: Options, leader: Leader | None) -> Engine:
+    task = model, folder, options, options.prefill_tokens, options.max_running_requests
+    if options.tp_size == 1:
+        return Engine(*task)
+    if leader:
+        return LeadingEngine(*task, leader)
+    engine = LeadingEngine(*task, leader := Leader())
+    leader.when_lost(_crash)
+    return engine
+
+
+def start_scheduler(
+    model: str, folder: Path, options: Options, leader: Leader | None = None
+) -> tuple[Scheduler, Ready]:
+    """A lost rank ends this process, unless the caller brings a `leader`. Then steps raise LoadError."""
+    engine = _start_engine(model, folder, options, leader)
     sizes = engine.pools.sizes
     cache = make_cache(sizes, engine.window, engine.chunked, not options.disable_radix_cache)
     if options.enable_lmcache and type(cache) is RadixCache:

@@ -36,7 +36,7 @@ def _source(name: str, kinds: list[Part], d: DeltaConfig, *, grouped: bool) -> S
 
 
 class DeltaNet:
-    """Shards split its value heads, and the key heads that they read. `output` projects what a call returns."""
+    """Shards split its value heads, each with its key head. `output` projects what a call returns."""
 
     store: Tensor
     _weights: DeltaWeights
