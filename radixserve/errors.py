@@ -1,4 +1,4 @@
-"""The errors that are the user's to fix. Each is shown as its message alone."""
+"""The errors that users see. Each is shown as its message alone."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +15,10 @@ class RequestError(ValueError):
         super().__init__(message)
         self.param = param
         self.code = code
+
+
+class RequestFailed(RuntimeError):
+    """A valid request could not be answered, and would most likely fail again."""
 
 
 @contextmanager

@@ -62,6 +62,10 @@ class Inspect(Struct, tag=True):
     picture: bool = False
 
 
+class Quit(Struct, tag=True):
+    """The process ends, once the tiers have written what they were given."""
+
+
 class Output(Struct, tag=True, array_like=True, gc=False):
     """A request's tokens since its last Output."""
 
@@ -72,6 +76,7 @@ class Output(Struct, tag=True, array_like=True, gc=False):
     scores: Sequence[TokenScore] = ()
     prompt_scores: Sequence[TokenScore] = ()  # of the tokens after `score_from`, in the first Output
     error: str | None = None  # why it cannot go on; it has then finished
+    fault: bool = False  # whether that is our fault, and not the request's
 
 
 class Flushed(Struct, tag=True, array_like=True):

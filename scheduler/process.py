@@ -1,29 +1,36 @@
 """The scheduler as a process: `python -m radixserve.scheduler.process`, with a Launch on standard input."""
 
+import fcntl
 import gc
 import logging
 import os
+import select
+import signal
 import sys
 import threading
-import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import zmq
 from msgspec import Struct, json, msgpack
 
 from radixserve.errors import LoadError
-from radixserve.scheduler.messages import Command, Failed, Ready, Reply
+from radixserve.scheduler import vitals
+from radixserve.scheduler.messages import Command, Failed, Quit, Ready, Reply
 from radixserve.scheduler.options import Options
 from radixserve.scheduler.scheduler import Scheduler
 
-WRITE_SECONDS = 3  # for the tiers, at the end
+log = logging.getLogger(__name__)
+
+PULSE_MS = 500
 
 Start = Callable[[str, Path, Options], tuple[Scheduler, Ready]]
 
 
 class Launch(Struct):
     address: str
+    vitals: int  # a file descriptor
     model: str
     folder: str
     options: Options
@@ -34,44 +41,51 @@ def configure_logging() -> None:
     logging.getLogger("radixserve").setLevel(logging.INFO)
 
 
-def open_socket(context: zmq.Context[zmq.Socket[bytes]]) -> zmq.Socket[bytes]:
-    """One end of the link. Its queues are unbounded, so neither side ever blocks on a send."""
-    socket = context.socket(zmq.PAIR)
+def never_block(socket: zmq.Socket[Any]) -> None:
+    """For both ends of the link. With unbounded queues, neither ever waits to send."""
     socket.hwm, socket.linger = 0, 0
-    return socket
 
 
-def serve(scheduler: Scheduler, socket: zmq.Socket[bytes]) -> None:
-    decoder: msgpack.Decoder[list[Command]] = msgpack.Decoder(list[Command])
+def serve(scheduler: Scheduler, socket: zmq.Socket[bytes], counters: "memoryview[int]") -> None:
+    decoder: msgpack.Decoder[list[Command | Quit]] = msgpack.Decoder(list[Command | Quit])
     while True:
+        counters[vitals.TURNS] += 1
         replies: list[Reply] = []
-        while not (scheduler.busy or replies) or socket.poll(0):
+        patience = 0 if scheduler.busy else PULSE_MS
+        while socket.poll(patience):
+            patience = 0
             for command in decoder.decode(socket.recv()):
+                if isinstance(command, Quit):
+                    while scheduler.cache.transferring:
+                        scheduler.step()
+                    return
                 replies += scheduler.handle(command)
-            replies += scheduler.inspector.explained()
         if scheduler.busy:
             replies += scheduler.step()
-            replies += scheduler.inspector.explained()
-        if replies:
+        if replies := replies + scheduler.inspector.explained():
             socket.send(msgpack.encode(replies))
 
 
-def _exit_with_parent(started: list[Scheduler]) -> None:
-    """The parent holds our standard input open, so it closes however the parent dies."""
-    os.read(sys.stdin.fileno(), 1)
-    deadline = time.monotonic() + WRITE_SECONDS
-    while started and started[0].cache.transferring and time.monotonic() < deadline:
-        time.sleep(0.01)
-    os._exit(0)
+def _live_with_parent(counters: "memoryview[int]") -> None:
+    """The parent holds our standard input open, so it closes however the parent dies.
+
+    The kernel then kills our process group, even if we are stuck in native code that holds the GIL.
+    """
+    fcntl.fcntl(sys.stdin, fcntl.F_SETOWN, -os.getpid())
+    fcntl.fcntl(sys.stdin, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(sys.stdin, fcntl.F_SETFL, os.O_ASYNC)
+    while not select.select([sys.stdin], [], [], PULSE_MS / 1000)[0]:
+        counters[vitals.PULSES] += 1
+    os.killpg(os.getpid(), signal.SIGKILL)  # It had closed before we asked.
 
 
 def main(start: Start | None = None) -> None:
     """A benchmark may `start` a scheduler of its own."""
     launch = json.decode(sys.stdin.buffer.readline(), type=Launch)
-    started: list[Scheduler] = []
-    threading.Thread(target=_exit_with_parent, args=[started], daemon=True).start()
+    counters = vitals.counters(launch.vitals)
+    threading.Thread(target=_live_with_parent, args=[counters], daemon=True).start()
     configure_logging()
-    socket = open_socket(zmq.Context())
+    never_block(socket := zmq.Context().socket(zmq.PAIR))
     socket.connect(launch.address)
     from radixserve.scheduler.startup import start_scheduler  # The front end imports this module too.
 
@@ -81,14 +95,17 @@ def main(start: Start | None = None) -> None:
         socket.send(msgpack.encode(Failed(str(error))))
         threading.Event().wait()  # for the parent to read that, and leave
     else:
-        started.append(scheduler)
         gc.freeze()  # or each full collection would pause the streams to walk torch's objects
         socket.send(msgpack.encode(ready))
+        # An ordinary exit would wait for threads and sockets, while the front end waits to replace us.
         try:
-            serve(scheduler, socket)
+            serve(scheduler, socket, counters)
+            os._exit(0)
         except LoadError as error:
             print(f"radixserve: {error}", file=sys.stderr, flush=True)
-            os._exit(1)
+        except BaseException:
+            log.exception("The scheduler failed.")
+        os._exit(1)
 
 
 if __name__ == "__main__":

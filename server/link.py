@@ -1,181 +1,179 @@
-"""The front end's side of the scheduler process."""
+"""The front end's side of the scheduler, which outlasts any one scheduler process."""
 
 import asyncio
-import contextlib
-import os
-import sys
-import tempfile
-from collections.abc import AsyncGenerator, Iterator, Sequence
-from pathlib import Path
-from subprocess import PIPE, Popen, TimeoutExpired
+import logging
+from collections.abc import AsyncGenerator, Callable, Sequence
+from time import monotonic
 from typing import TYPE_CHECKING, TypeVar
 
-import zmq
-import zmq.asyncio
-from msgspec import json, msgpack
-
-from radixserve.errors import LoadError, load_errors
-from radixserve.scheduler.messages import Abort, Command, Failed, Output, Ready, Reply
-from radixserve.scheduler.options import Options
-from radixserve.scheduler.process import WRITE_SECONDS, Launch, open_socket
+from radixserve.errors import LoadError
+from radixserve.scheduler.messages import Command, Output, Ready
+from radixserve.server.child import POLL_MS, Child
+from radixserve.server.ledger import Inbox, Ledger
+from radixserve.server.options import ServerOptions
 from radixserve.server.text.completion import Completion
 
 if TYPE_CHECKING:  # It imports transformers, which must wait until the scheduler process has started.
     from radixserve.server.text.generation import Generation
 
-EXIT_POLL_MS = 200
-BACKLOG_STEPS = 64
+log = logging.getLogger(__name__)
+
+MAX_OPEN_TOKENS = 2**25  # in the prompts of all open requests
+STEADY_SECONDS = 600  # A scheduler that has served so long ends a row of restarts.
 
 R = TypeVar("R")
 
 
 class SchedulerGone(Exception):
-    """The scheduler process has ended, or is about to."""
+    """There is no scheduler to answer, for now or for good."""
 
 
-class Inbox:
-    """Replies that wait for one reader. It takes all at once, so that one that falls behind catches up."""
-
-    def __init__(self) -> None:
-        self._replies: list[Reply] = []
-        self._error: SchedulerGone | None = None
-        self._filled = asyncio.Event()
-
-    def put(self, reply: Reply) -> None:
-        if not self._error:
-            self._replies.append(reply)
-            self._filled.set()
-
-    def fail(self, error: SchedulerGone) -> None:
-        self._error = error
-        self._filled.set()
-
-    async def take(self) -> list[Reply]:
-        await self._filled.wait()
-        if not self._error:
-            self._filled.clear()
-        elif not self._replies:
-            raise SchedulerGone(*self._error.args)
-        replies, self._replies = self._replies, []
-        return replies
+class Overloaded(Exception):
+    """There is no room for a request now."""
 
 
 class SchedulerLink:
-    def __init__(self, process: Popen[bytes], socket: zmq.Socket[bytes]) -> None:
-        self._process, self._loading_socket = process, socket
-        # Once the loop runs, all traffic must pass through this, or a send can swallow a wake-up.
-        self._socket = zmq.asyncio.Socket.from_socket(socket)
-        self._inboxes: dict[int, Inbox] = {}
+    def __init__(self, start: Callable[[], Child], options: ServerOptions) -> None:
+        self._start, self._options = start, options
+        self._child = start()
+        self._ledger = Ledger()
+        self._questions: dict[int, Inbox] = {}
+        self._pool_slots = 0  # of the scheduler, while there is one
+        self._down: str | None = None  # why there is no scheduler
+        self._closed = False  # whether that is for good
+        self._in_a_row = self.restarts = 0
 
     @property
-    def alive(self) -> bool:
-        return self._process.poll() is None
+    def trouble(self) -> str | None:
+        return self._down or self._child.trouble
+
+    @property
+    def open_requests(self) -> int:
+        return len(self._ledger.tickets)
+
+    def check_health(self) -> None:
+        if trouble := self.trouble:
+            raise SchedulerGone(trouble)
+
+    def check_room(self) -> None:
+        """If there is any, a request gets in with all of its answers, or a large one never could."""
+        queue = self._options.max_queued_requests
+        if self.open_requests >= self._options.max_running_requests + queue:
+            raise Overloaded(f"The queue is full (--max-queued-requests is {queue:,}). Try again shortly.")
+        if self._ledger.prompt_tokens >= MAX_OPEN_TOKENS:
+            raise Overloaded(f"Open requests hold over {MAX_OPEN_TOKENS:,} tokens. Try again shortly.")
 
     def wait_until_ready(self) -> Ready:
-        while not self._loading_socket.poll(EXIT_POLL_MS):
-            if not self.alive:
-                raise LoadError(f"{self._gone()} It was still loading the model.")
-        message: Ready | Failed = msgpack.Decoder(Ready | Failed).decode(self._loading_socket.recv())
-        if isinstance(message, Failed):
-            raise LoadError(message.message)
-        return message
+        while not (ready := self._child.loaded(POLL_MS)):
+            pass
+        self._pool_slots = ready.pool_slots
+        return ready
 
     async def deliver(self) -> None:
-        """Hand replies to whoever waits for them. When the scheduler ends, tell them all, and raise."""
-        decoder: msgpack.Decoder[list[Reply]] = msgpack.Decoder(list[Reply])
-        while self.alive:
-            await self._socket.poll(EXIT_POLL_MS)
-            # All that has come is handed out before any reader runs, or their backlog would wait here.
-            for _ in range(BACKLOG_STEPS):
-                try:
-                    message = await self._socket.recv(zmq.DONTWAIT)
-                except zmq.Again:
-                    break
-                for reply in decoder.decode(message):
-                    if inbox := self._inboxes.get(reply.id):
+        """Hand replies to whoever waits for them, and replace a lost scheduler. Raises once it may not."""
+        while True:
+            since = monotonic()
+            while not (cause := self._child.verdict()):
+                # All that has come is handed out before any reader runs, or their backlog would wait here.
+                for reply in await self._child.receive():
+                    if isinstance(reply, Output):
+                        self._ledger.record(reply)
+                    elif inbox := self._questions.get(reply.id):
                         inbox.put(reply)
-            await asyncio.sleep(0)
-        self.fail_all(self._gone())
-        raise self._gone()
+                self._send()
+                await asyncio.sleep(0)
+            if monotonic() - since > STEADY_SECONDS:
+                self._in_a_row = 0
+            if blamed := self._ledger.crashed():
+                log.warning("A request has brought the scheduler down %d times, and has failed.", blamed)
+                self._in_a_row = max(self._in_a_row - blamed + 1, 0)  # Those count as one.
+            while cause:
+                cause = await self._restart(cause)
 
-    def fail_all(self, error: SchedulerGone) -> None:
-        for inbox in self._inboxes.values():
-            inbox.fail(error)
+    def close(self, reason: str) -> None:
+        """Fail every request, now and from now on."""
+        self._down, self._closed = reason, True
+        for inbox in (*self._questions.values(), *(each.inbox for each in self._ledger.tickets.values())):
+            inbox.fail(SchedulerGone(reason))
+
+    def end(self) -> None:
+        self._child.end()
 
     async def generate(self, generations: Sequence["Generation"]) -> AsyncGenerator[list[Completion]]:
-        """The parts of all answers, as they come. Closing this early aborts what is unfinished."""
-        unfinished = {generation.request.id: generation for generation in generations}
+        """No parts once the requests are in, and then the parts of all answers, as they come.
+
+        Closing this early aborts what is unfinished.
+        """
+        if self._closed:
+            raise SchedulerGone(self._down)
+        self.check_room()
+        unfinished, inbox = {generation.request.id: generation for generation in generations}, Inbox()
         try:
-            with self._exchange([generation.request for generation in generations]) as inbox:
-                while unfinished:
-                    parts = []
-                    for output in await inbox.take():
-                        if not (isinstance(output, Output) and output.id in unfinished):
-                            continue
-                        parts.append(part := unfinished[output.id].advance(output))
-                        if part.finish_reason:
-                            del unfinished[output.id]
-                            if not output.finish:
-                                self._send([Abort(output.id)])
-                    yield parts
+            self._ledger.open([generation.request for generation in generations], inbox)
+            self._send()
+            yield []
+            while unfinished:
+                parts = []
+                for output in await inbox.take():
+                    if not (isinstance(output, Output) and output.id in unfinished):
+                        continue
+                    parts.append(part := unfinished[output.id].advance(output))
+                    if part.finish_reason:
+                        del unfinished[output.id]
+                        self._ledger.close(output.id)
+                self._ledger.unpause(inbox)
+                self._send()
+                yield parts
         finally:
-            if unfinished:
-                self._send([Abort(request_id) for request_id in unfinished])
+            for request_id in unfinished:
+                self._ledger.close(request_id)
+            self._ledger.unpause(inbox)
+            self._send()
 
     def cut_short(self, request_ids: Sequence[int]) -> None:
         """End those that are still running. Their readers get what there is."""
-        self._send([Abort(request_id, report=True) for request_id in request_ids])
+        for request_id in request_ids:
+            self._ledger.cut_short(request_id)
+        self._send()
 
     async def ask(self, command: Command, kind: type[R]) -> R:
-        with self._exchange([command]) as inbox:
-            (reply,) = await inbox.take()
-            assert isinstance(reply, kind)
-            return reply
-
-    @contextlib.contextmanager
-    def _exchange(self, commands: Sequence[Command]) -> Iterator[Inbox]:
-        if not self.alive:
-            raise self._gone()
-        inbox = Inbox()
-        self._send(commands)
-        self._inboxes |= {command.id: inbox for command in commands}
+        self.check_health()
+        inbox = self._questions[command.id] = Inbox()
         try:
-            yield inbox
+            self._child.send([command])
+            (reply,) = await inbox.take()
         finally:
-            for command in commands:
-                del self._inboxes[command.id]
+            del self._questions[command.id]
+        assert isinstance(reply, kind)
+        return reply
 
-    def _send(self, commands: Sequence[Command]) -> None:
-        self._socket.send(msgpack.encode(commands))  # Queued at once and in order, so not awaited.
+    def _send(self) -> None:
+        if self._ledger.has_news and self._pool_slots:
+            self._child.send(self._ledger.outgoing(self._pool_slots))
 
-    def _gone(self) -> SchedulerGone:
-        code = self._process.returncode
-        cause = f"signal {-code}" if code < 0 else f"status {code}"
-        hint = " The usual cause is a lack of memory: lower --mem-fraction-static." if code == -9 else ""
-        return SchedulerGone(f"The scheduler process ended with {cause}.{hint}")
-
-
-@contextlib.contextmanager
-def launch_scheduler(model: str, folder: Path, options: Options, module: str) -> Iterator[SchedulerLink]:
-    """Start the process, behind a socket in a folder that only this user can enter."""
-    with (
-        tempfile.TemporaryDirectory(prefix="radixserve-") as private,
-        zmq.Context() as context,
-        open_socket(context) as socket,
-    ):
-        launch = Launch(f"ipc://{private}/socket", model, str(folder), options)
-        with load_errors("Cannot make a socket in TMPDIR"):
-            socket.bind(launch.address)
-        # In a process group of its own, it does not get the terminal's Ctrl-C: we end it.
-        command = [sys.executable, "-P", "-m", module]
-        env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}  # It imports just what we would.
-        with Popen(command, env=env, stdin=PIPE, bufsize=0, process_group=0) as process:
-            assert process.stdin
-            try:
-                process.stdin.write(json.encode(launch) + b"\n")
-                yield SchedulerLink(process, socket)
-            finally:
-                process.stdin.close()
-                with contextlib.suppress(TimeoutExpired):
-                    process.wait(WRITE_SECONDS if options.tiered else 0)
-                process.kill()
+    async def _restart(self, cause: str) -> str | None:
+        """Returns what went wrong with the new one."""
+        self._child.kill()
+        self._pool_slots = 0
+        if self._closed or self._in_a_row >= (most := self._options.max_restarts):
+            spent = f" It was restarted {most} times in a row (--max-restarts)." * (self._in_a_row > 0)
+            self.close(cause + spent)
+            raise SchedulerGone(cause + spent)
+        self._in_a_row += 1
+        self.restarts += 1
+        self._down = f"{cause} Another is starting."
+        log.warning("%s (restart %d of %d)", self._down, self._in_a_row, most)
+        for inbox in self._questions.values():
+            inbox.fail(SchedulerGone(self._down))
+        await asyncio.to_thread(self._child.wait)  # Its successor needs the memory.
+        try:
+            self._child = self._start()
+            while not (ready := self._child.loaded(0)):
+                await asyncio.sleep(POLL_MS / 1000)
+        except (LoadError, OSError) as error:
+            return str(error)
+        log.info("The scheduler is back, and %d requests go on.", self.open_requests)
+        if not self._closed:
+            self._down, self._pool_slots = None, ready.pool_slots
+            self._send()
+        return None

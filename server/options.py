@@ -1,8 +1,10 @@
 """The options that the front end adds to the scheduler's."""
 
+import os
 from dataclasses import dataclass
 
 from radixserve.engine.options import option
+from radixserve.errors import LoadError
 from radixserve.scheduler.options import Options
 from radixserve.server.text.formats.names import CALL_PARSERS, REASONING_PARSERS
 
@@ -21,6 +23,11 @@ class ServerOptions(TextOptions):
     host: str = option("127.0.0.1", "the address to listen on")
     port: int = option(30000, "0 picks a free one")
     api_key: str | None = option(None, "the key that clients must send (default: $RADIXSERVE_API_KEY)")
+    allowed_origins: str = option("", "web origins that may call the API (CORS), between commas, or *")
+    max_queued_requests: int = option(16_384, "most requests that wait; others get 429", most=2**24, off=0)
+    max_restarts: int = option(8, "of the scheduler, in a row, before the server exits", most=2**20, off=0)
+    watchdog_timeout: float = option(300, "seconds after which a step counts as hung", most=2**20)
+    drain_timeout: float = option(25, "seconds that open requests have after SIGTERM", most=2**20, off=0)
     dp_size: int = option(1, "replicas, on Ray Serve", most=2**12)
     ray_address: str | None = option(None, "a Ray cluster for the replicas (default: start a local one)")
     served_model_name: str | None = option(None, "the name in replies (default: MODEL)")
@@ -31,3 +38,12 @@ class ServerOptions(TextOptions):
         False, "accepted for SGLang's scripts; cached tokens are always reported"
     )
     enable_metrics: bool = option(False, "accepted for SGLang's scripts; it changes nothing")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.api_key == "":  # An unset shell variable must not leave a server open.
+            raise LoadError("--api-key is empty. Give a key, or leave it out.")
+
+    @property
+    def key(self) -> str | None:
+        return self.api_key or os.environ.get("RADIXSERVE_API_KEY") or None

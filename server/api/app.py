@@ -1,36 +1,46 @@
 """Puts the protocols' routes together."""
 
+from collections import Counter
+from importlib import metadata
+
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 
-from radixserve.errors import RequestError
 from radixserve.scheduler.messages import Flush, Flushed
 from radixserve.server.api import anthropic, insight, openai, responses, sglang, tokens
+from radixserve.server.api.refusal import Refusal
+from radixserve.server.api.routing import LargeBodies, Route
 from radixserve.server.api.service import Service
-from radixserve.server.api.transport import error_json, json_response, status_and_message
-from radixserve.server.link import SchedulerGone
-
-
-async def _refuse(request: Request, error: Exception) -> Response:
-    shape = anthropic.error_json if request.scope["path"].startswith(anthropic.PATH) else error_json
-    return json_response(shape(error), status_and_message(error)[0])
+from radixserve.server.api.transport import STATUSES, error_json, json_response, status_and_message
 
 
 def create_app(service: Service) -> FastAPI:
-    app = FastAPI(openapi_url=None)
-    for kind in (RequestError, HTTPException, SchedulerGone, ClientDisconnect):
-        app.add_exception_handler(kind, _refuse)
+    app = FastAPI(
+        title="radixserve",
+        version=metadata.version("radixserve"),
+        docs_url=None,  # These pages would fetch their scripts from other sites.
+        redoc_url=None,
+        responses={"4XX": {"description": "Refused"}, "5XX": {"description": "Failed"}},
+    )
+    app.router.route_class = Route
+    app.state.large_bodies, app.state.errors = LargeBodies(), Counter[str]()
+
+    async def refuse(request: Request, error: Exception) -> Response:
+        app.state.errors[str(status_and_message(error)[0])] += 1
+        return Refusal(error)
+
+    for kind in (HTTPException, *STATUSES, Exception):  # Starlette goes on to log the last.
+        app.add_exception_handler(kind, refuse)
     for protocol in (openai, responses, anthropic, sglang, tokens, insight):
         protocol.add_routes(app, service)
 
     @app.get("/health")
     async def health() -> Response:
-        if not service.link.alive:
-            raise HTTPException(503, "The scheduler process has ended.")
+        service.link.check_health()
         return json_response({"status": "ok"})
 
-    @app.api_route("/flush_cache", methods=["GET", "POST"])
+    @app.get("/flush_cache")
+    @app.post("/flush_cache")
     async def flush_cache() -> Response:
         if (await service.link.ask(Flush(next(service.intake.ids)), Flushed)).flushed:
             return json_response({"flushed": True})

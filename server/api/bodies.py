@@ -1,18 +1,13 @@
 """Reads the JSON bodies of every protocol."""
 
-import asyncio
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
-from fastapi import HTTPException, Request
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_validator
 from pydantic_core import PydanticCustomError
 
 from radixserve.errors import RequestError
 from radixserve.server.text.pins import control_seconds, retention_seconds
 
-MAX_BODY_BYTES = 32 << 20
-# A larger body is read in a thread: its many objects would hold up every stream.
-INLINE_BODY_BYTES = 1 << 18
 # All prompts of a request, times n. The scheduler holds a copy for each answer.
 MAX_REQUEST_TOKENS = 2**22
 
@@ -28,15 +23,8 @@ class Fields(BaseModel):
     UNSUPPORTED: ClassVar[dict[str, tuple[Any, ...]]] = {}
 
     @classmethod
-    async def read(cls, request: Request) -> Self:
-        body = bytearray()
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > MAX_BODY_BYTES:
-                raise HTTPException(413, f"The body is over {MAX_BODY_BYTES >> 20} MiB. Split the request.")
+    def parse(cls, body: bytearray) -> Self:
         try:
-            if len(body) > INLINE_BODY_BYTES:
-                return await asyncio.to_thread(cls.model_validate_json, body)
             return cls.model_validate_json(body)
         except ValidationError as error:
             raise _first_cause(error) from None

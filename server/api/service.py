@@ -41,10 +41,12 @@ class Service:
         return AnswerResponse(writer, self.link.generate(generations), may_be_refused=constrained)
 
     async def complete(self, prompt: Any, params: SamplingParams, writer: Writer) -> Response:
+        self.link.check_room()  # now too, so that a refusal costs no tokenizing
         generations = await asyncio.to_thread(self.intake.completions, prompt, params, writer.stream)
         return self.answer(generations, writer)
 
     async def chat(self, chat: Chat, params: SamplingParams, writer: Writer) -> Response:
+        self.link.check_room()
         generations = await asyncio.to_thread(self.intake.chats, [chat], params, writer.stream, parse=True)
         return self.answer(generations, writer)
 

@@ -3,7 +3,7 @@
 import asyncio
 from typing import Any
 
-from fastapi import FastAPI, Request, Response
+from fastapi import FastAPI, Response
 
 from radixserve.errors import RequestError
 from radixserve.server.api.bodies import Fields, Many
@@ -41,8 +41,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
 
     @app.post("/tokenize")
     @app.post("/v1/tokenize")
-    async def tokenize(request: Request) -> Response:
-        body = await TokenizeBody.read(request)
+    async def tokenize(body: TokenizeBody) -> Response:
         rows = await asyncio.to_thread(encode, body)
         many = isinstance(body.prompt, list)
         tokens, count = (rows, list(map(len, rows))) if many else (rows[0], len(rows[0]))
@@ -50,8 +49,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
 
     @app.post("/detokenize")
     @app.post("/v1/detokenize")
-    async def detokenize(request: Request) -> Response:
-        body = await DetokenizeBody.read(request)
+    async def detokenize(body: DetokenizeBody) -> Response:
         many = bool(body.tokens) and all(isinstance(each, list) for each in body.tokens)
         texts = await asyncio.to_thread(
             decode, body.tokens if many else [body.tokens], body.skip_special_tokens

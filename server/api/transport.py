@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator
@@ -10,13 +11,18 @@ from typing import Any
 from fastapi import Response
 from msgspec import json
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from radixserve.errors import RequestError
-from radixserve.server.link import SchedulerGone
+from radixserve.errors import RequestError, RequestFailed
+from radixserve.server.link import Overloaded, SchedulerGone
 from radixserve.server.text.completion import Completion, join_parts
 
+log = logging.getLogger(__name__)
+
 Json = dict[str, Any]
+
+STATUSES = {RequestError: 400, ClientDisconnect: 400, Overloaded: 429, RequestFailed: 500, SchedulerGone: 503}
 
 
 def json_response(content: Any, status: int = 200) -> Response:
@@ -30,13 +36,22 @@ def new_id(prefix: str) -> str:
 def status_and_message(error: Exception) -> tuple[int, str]:
     if isinstance(error, HTTPException):
         return error.status_code, error.detail
-    return 400 if isinstance(error, RequestError) else 503, str(error)
+    for kind, status in STATUSES.items():
+        if isinstance(error, kind):
+            return status, str(error)
+    return 500, f"The request failed with a {type(error).__name__}. The server's log tells more."
+
+
+def log_if_unforeseen(error: Exception) -> None:
+    if not isinstance(error, (HTTPException, *STATUSES)):
+        log.error("A request failed.", exc_info=error)
 
 
 def error_json(error: Exception) -> Json:
     """In OpenAI's shape."""
     status, message = status_and_message(error)
     param, code = (error.param, error.code) if isinstance(error, RequestError) else (None, None)
+    code = {401: "invalid_api_key", 429: "rate_limit_exceeded"}.get(status, code)
     kind = "invalid_request_error" if status < 500 else "server_error"
     return {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
@@ -90,6 +105,7 @@ class AnswerResponse(Response):
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with contextlib.aclosing(self._parts):
+            await anext(self._parts)  # It may find no room.
             if not self._writer.stream:
                 answers = join_parts([part async for parts in self._parts for part in parts])
                 return await json_response(self._writer.whole(answers))(scope, receive, send)
@@ -117,5 +133,6 @@ class AnswerResponse(Response):
             async for parts in self._parts:
                 yield [event for part in parts for event in self._writer.events(part)]
             yield self._writer.closing()
-        except (SchedulerGone, RequestError) as error:
+        except Exception as error:
+            log_if_unforeseen(error)
             yield [self._writer.failure(error)]

@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Iterator, Sequence
 
 from radixserve.engine.step import TokenScore
-from radixserve.errors import RequestError
+from radixserve.errors import RequestError, RequestFailed
 from radixserve.scheduler.messages import Generate, Output
 from radixserve.server.text.completion import Completion, Event, TokenLogprob
 from radixserve.server.text.formats.layout import Parser
@@ -50,7 +50,7 @@ class Generation:
     def advance(self, output: Output) -> Completion:
         """The answer's new part. If that finishes it and `output` did not, the request must be aborted."""
         if output.error:
-            raise RequestError(output.error)
+            raise RequestFailed(output.error) if output.fault else RequestError(output.error)
         request, stops, parser = self.request, self._stops, self._parser
         part = Completion(
             index=self._index, prompt_tokens=len(request.prompt), cached_tokens=output.cached_tokens

@@ -71,10 +71,14 @@ def test_no_way_of_ending_leaves_the_scheduler_behind(scripted, signum, status):
 
 @pytest.mark.parametrize(
     ("victim", "signum", "cause", "status"),
-    [("scheduler", signal.SIGKILL, "ended with signal 9", 1), ("front", signal.SIGTERM, "shutting down", 0)],
+    [
+        ("scheduler", signal.SIGKILL, "ended with signal 9", 1),
+        ("front", signal.SIGTERM, "shutting down", 0),
+    ],
 )
 def test_requests_that_cannot_finish_are_told_why(scripted, victim, signum, cause, status):
-    with serving("serve", scripted) as server, ThreadPoolExecutor(1) as pool:
+    flags = "--max-restarts", 0, "--drain-timeout", 1
+    with serving("serve", scripted, *flags) as server, ThreadPoolExecutor(1) as pool:
         endless = {"model": "m", "prompt": "z", "max_tokens": 10**5, "temperature": 0}
         whole = pool.submit(server.send, "/v1/completions", endless)
         wait_for(lambda: not server.flush())

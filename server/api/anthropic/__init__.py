@@ -1,6 +1,6 @@
 """Anthropic's Messages API."""
 
-from fastapi import FastAPI, Request, Response
+from fastapi import FastAPI, Response
 
 from radixserve.server.api.anthropic.bodies import MessageBody, PromptBody
 from radixserve.server.api.anthropic.replies import MessageWriter, error_json
@@ -14,13 +14,11 @@ PATH = "/v1/messages"
 
 def add_routes(app: FastAPI, service: Service) -> None:
     @app.post(PATH)
-    async def messages(request: Request) -> Response:
-        body = await MessageBody.read(request)
+    async def messages(body: MessageBody) -> Response:
         return await service.chat(
             body.chat(), service.params(**body.params()), MessageWriter(body, service.model)
         )
 
     @app.post(f"{PATH}/count_tokens")
-    async def count_tokens(request: Request) -> Response:
-        body = await PromptBody.read(request)
+    async def count_tokens(body: PromptBody) -> Response:
         return json_response({"input_tokens": len(await service.chat_tokens(body.chat()))})

@@ -5,7 +5,7 @@ import time
 from importlib.resources import files
 from typing import Any
 
-from fastapi import FastAPI, Request, Response
+from fastapi import FastAPI, Response
 
 from radixserve.errors import RequestError
 from radixserve.scheduler.messages import Explain, Explained, Inspect, Snapshot
@@ -30,8 +30,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
     page = (files(__name__) / "dashboard.html").read_bytes()
 
     @app.post("/cache/explain")
-    async def explain_cache(request: Request) -> Response:
-        body = await ExplainBody.read(request)
+    async def explain_cache(body: ExplainBody) -> Response:
         if (body.messages is None) == (body.prompt is None):
             raise RequestError("Give either messages or prompt.", "messages")
         salt = service.params(cache_salt=body.cache_salt).cache_salt
@@ -44,7 +43,8 @@ def add_routes(app: FastAPI, service: Service) -> None:
     @app.get("/metrics")
     async def prometheus() -> Response:
         snapshot = await link.ask(Inspect(next(intake.ids)), Snapshot)
-        return Response(metrics.render(snapshot), media_type=metrics.CONTENT_TYPE)
+        text = metrics.render(snapshot, link.restarts, app.state.errors)
+        return Response(text, media_type=metrics.CONTENT_TYPE)
 
     @app.get("/dashboard")
     async def dashboard() -> Response:

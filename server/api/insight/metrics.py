@@ -49,11 +49,13 @@ def _labelled(name: str, help: str, label: str, values: Mapping[str, float]) -> 
 
 
 class _Figures(Collector):
-    def __init__(self, snapshot: Snapshot) -> None:
-        self._now = snapshot
+    def __init__(self, snapshot: Snapshot, restarts: int, errors: Mapping[str, int]) -> None:
+        self._now, self._restarts, self._errors = snapshot, restarts, errors
 
     def collect(self) -> Iterator[Metric]:
         now = self._now
+        yield CounterMetricFamily(f"{PREFIX}restarts", "Schedulers that replaced another", self._restarts)
+        yield _labelled("http_errors_total", "Replies with an error's status", "status", self._errors)
         yield _labelled(
             "requests", "Open requests", "state", {"running": now.running, "waiting": now.waiting}
         )
@@ -75,5 +77,5 @@ class _Figures(Collector):
         yield _labelled("pool_usage", "Share that requests and pins hold", "pool", use)
 
 
-def render(snapshot: Snapshot) -> bytes:
-    return generate_latest(_Figures(snapshot))
+def render(snapshot: Snapshot, restarts: int, errors: Mapping[str, int]) -> bytes:
+    return generate_latest(_Figures(snapshot, restarts, errors))

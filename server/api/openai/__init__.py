@@ -2,7 +2,7 @@
 
 import time
 
-from fastapi import FastAPI, Request, Response
+from fastapi import FastAPI, Response
 
 from radixserve.server.api.openai.bodies import ChatBody, CompletionBody
 from radixserve.server.api.openai.replies import ChatWriter, CompletionWriter
@@ -20,14 +20,12 @@ def add_routes(app: FastAPI, service: Service) -> None:
     }
 
     @app.post("/v1/completions")
-    async def completions(request: Request) -> Response:
-        body = await CompletionBody.read(request)
+    async def completions(body: CompletionBody) -> Response:
         params = service.params(**body.params())
         return await service.complete(body.prompt, params, CompletionWriter(body, service.model))
 
     @app.post("/v1/chat/completions")
-    async def chat_completions(request: Request) -> Response:
-        body = await ChatBody.read(request)
+    async def chat_completions(body: ChatBody) -> Response:
         return await service.chat(
             body.chat(), service.params(**body.params()), ChatWriter(body, service.model)
         )

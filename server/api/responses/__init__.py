@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from fastapi import FastAPI, Request, Response
+from fastapi import FastAPI, Response
 
 from radixserve.errors import RequestError
 from radixserve.server.api.responses.bodies import ResponseBody
@@ -26,15 +26,13 @@ def _own_field_names() -> Iterator[None]:
 
 def add_routes(app: FastAPI, service: Service) -> None:
     @app.post("/v1/responses")
-    async def responses(request: Request) -> Response:
-        body = await ResponseBody.read(request)
+    async def responses(body: ResponseBody) -> Response:
         with _own_field_names():
             params = service.params(**body.params())
             return await service.chat(body.chat(), params, ResponseWriter(body, params, service.model))
 
     @app.post("/v1/responses/input_tokens")
-    async def input_tokens(request: Request) -> Response:
-        body = await ResponseBody.read(request)
+    async def input_tokens(body: ResponseBody) -> Response:
         with _own_field_names():
             tokens = await service.chat_tokens(body.chat())
         return json_response({"object": "response.input_tokens", "input_tokens": len(tokens)})

@@ -5,7 +5,7 @@ import dataclasses
 import weakref
 from importlib import metadata
 
-from fastapi import FastAPI, Request, Response
+from fastapi import FastAPI, Response
 
 from radixserve.server.api.service import Service
 from radixserve.server.api.sglang.bodies import AbortBody, GenerateBody
@@ -25,23 +25,26 @@ def add_routes(app: FastAPI, service: Service) -> None:
         generations = service.intake.each_completion(jobs, body.stream)
         return generations, GenerateWriter(body, rows, [generation.request.id for generation in generations])
 
-    @app.api_route("/generate", methods=["POST", "PUT"])
-    async def generate(request: Request) -> Response:
-        generations, writer = await asyncio.to_thread(prepare, await GenerateBody.read(request))
+    @app.post("/generate")
+    @app.put("/generate")
+    async def generate(body: GenerateBody) -> Response:
+        service.link.check_room()
+        generations, writer = await asyncio.to_thread(prepare, body)
         writers.add(writer)
         return service.answer(generations, writer)
 
     @app.post("/abort_request")
-    async def abort_request(request: Request) -> Response:
-        body = await AbortBody.read(request)
+    async def abort_request(body: AbortBody) -> Response:
         service.link.cut_short([each for writer in writers for each in writer.requests_of(body)])
         return Response()
 
     @app.get("/health_generate")
     async def health_generate() -> Response:
-        generations = service.intake.completions([0], SamplingParams(max_tokens=1), stream=False)
-        async for _ in service.link.generate(generations):
-            pass
+        service.link.check_health()
+        if not service.link.open_requests:  # Behind others, it could wait until a router took us for dead.
+            generations = service.intake.completions([0], SamplingParams(max_tokens=1), stream=False)
+            async for _ in service.link.generate(generations):
+                pass
         return json_response({"status": "ok"})
 
     model = {
@@ -57,6 +60,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
         dataclasses.asdict(service.options)
         | model
         | {
+            "api_key": None,
             "dp_size": 1,
             "context_length": service.ready.context,
             "max_total_num_tokens": service.ready.pool_slots,

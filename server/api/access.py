@@ -1,0 +1,44 @@
+"""Who may call the server."""
+
+import hashlib
+import hmac
+import os
+
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from radixserve.server.api.refusal import Refusal
+from radixserve.server.options import ServerOptions
+
+OPEN = {("GET", "/health"), ("GET", "/dashboard")}  # Neither tells anything of a model or a request.
+
+
+def guarded(app: ASGIApp, options: ServerOptions) -> ASGIApp:
+    if key := options.key:
+        app = _KeyGuard(app, key)
+    if origins := options.allowed_origins.replace(",", " ").split():
+        # It goes outside, since a browser's preflight carries no key.
+        app = CORSMiddleware(app, origins, ["*"], ["*"], expose_headers=["Retry-After"])
+    return app
+
+
+class _KeyGuard:
+    """It stands before the router, so it guards routes that it has never heard of."""
+
+    def __init__(self, app: ASGIApp, key: str) -> None:
+        self._app, self._digest = app, hashlib.sha256(os.fsencode(key)).digest()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if (scope.get("method"), scope["path"]) in OPEN or any(map(self._has_key, scope["headers"])):
+            return await self._app(scope, receive, send)
+        message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
+        await Refusal(HTTPException(401, message, {"www-authenticate": "Bearer"}))(scope, receive, send)
+
+    def _has_key(self, header: tuple[bytes, bytes]) -> bool:
+        name, value = header
+        if name == b"authorization" and value[:7].lower() == b"bearer ":
+            value = value[7:]
+        elif name != b"x-api-key":  # Anthropic's
+            return False
+        return hmac.compare_digest(hashlib.sha256(value.strip()).digest(), self._digest)

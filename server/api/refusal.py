@@ -1,0 +1,46 @@
+"""Errors as responses."""
+
+import asyncio
+import contextlib
+
+from fastapi import Response
+from msgspec import json
+from starlette.exceptions import HTTPException
+from starlette.types import Receive, Scope, Send
+
+from radixserve.server.api import anthropic
+from radixserve.server.api.routing import BODY_READ
+from radixserve.server.api.transport import error_json, status_and_message
+
+LINGER_SECONDS = 60
+HEADERS = {
+    429: {"retry-after": "1"},
+    500: {"x-should-retry": "false"},  # OpenAI's and Anthropic's clients would send it twice more.
+    503: {"retry-after": "1"},
+}
+
+
+class Refusal(Response):
+    """In the shape of the route's protocol."""
+
+    def __init__(self, error: Exception) -> None:
+        super().__init__()
+        self._error = error
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        error = self._error
+        shape = anthropic.error_json if scope["path"].startswith(anthropic.PATH) else error_json
+        status = status_and_message(error)[0]
+        headers = {**HEADERS.get(status, {}), **((isinstance(error, HTTPException) and error.headers) or {})}
+        if unread := scope["method"] not in ("GET", "HEAD") and not scope.get(BODY_READ):
+            headers["connection"] = "close"
+        reply = Response(json.encode(shape(error)), status, headers, "application/json")
+        await send({"type": "http.response.start", "status": status, "headers": reply.raw_headers})
+        await send({"type": "http.response.body", "body": reply.body, "more_body": unread})
+        if unread:
+            # Most clients read only once they have sent everything, and closing now would reset them.
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(LINGER_SECONDS):
+                    while (await receive()).get("more_body"):
+                        pass
+            await send({"type": "http.response.body"})
