@@ -182,7 +182,11 @@ class Ops(ABC):
 
     @abstractmethod
     def sample(self, logits: Tensor, sampling: Sampling) -> Tensor:
-        """An int32 token for each row. Tokens that tie with the last one kept are kept too."""
+        """An int32 token for each row. Tokens that tie with the last one kept are kept too.
+
+        A row that has NaN or +inf, or nothing but -inf, gets a token with such a logit. So that one logit,
+        or its log-probability, tells whether the row is sound.
+        """
 
     def logprobs(self, logits: Tensor, tokens: Tensor, top: int) -> Logprobs:
         """The log-softmax at `tokens`, and its `top` highest values."""

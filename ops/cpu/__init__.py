@@ -11,50 +11,24 @@ from radixserve.errors import LoadError
 from radixserve.ops import host
 from radixserve.ops.base import Forward, Logprobs, Ops
 from radixserve.ops.batch import Batch, Ints, Sampling
-from radixserve.ops.cpu import _core, memory
+from radixserve.ops.cpu import _core, arguments, memory
+from radixserve.ops.cpu.arguments import address, padded_dim
+from radixserve.ops.cpu.bounds import Bounds, RecordedBounds, Slots, States, Vocabulary
 from radixserve.ops.cpu.packing import Packer
 from radixserve.ops.cpu.tape import Recording, Tape
 from radixserve.ops.specs import Activation, DeltaHeads, DeltaWeights, Experts, Heads, Norm, Packed, Quantized
 
 
-def _address(x: Tensor | None, dtype: torch.dtype = torch.float32) -> int:
-    if x is None:
-        return 0
-    if x.dtype != dtype or not x.is_contiguous():
-        raise ValueError(f"The kernels need a contiguous tensor of {dtype}.")
-    return x.data_ptr()
+def _capacity(store: Tensor) -> int:
+    """Slots come in whole pages."""
+    return len(store) * _core.PAGE_SLOTS
 
 
-def _norm(norm: Norm | None) -> tuple[int, float]:
-    return (_address(norm.weight), norm.eps) if norm else (0, 0.0)
-
-
-def _matrix(packed: Packed) -> "_core._Matrix":
-    encoding = _core.Encoding[packed.encoding or str(packed.weight.dtype).removeprefix("torch.")]
-    activation = _core.Activation[packed.activation if packed.gated else "none"]
-    return (
-        packed.weight.data_ptr(),
-        _address(packed.bias),
-        _address(packed.scales),
-        packed.inputs,
-        packed.outputs,
-        encoding,
-        activation,
-    )
-
-
-def _heads(h: Heads) -> "_core._Heads":
-    return h.queries, h.keys, h.dim, h.window, h.chunked, h.score_scale, h.gated, h.growth, h.growth_period
-
-
-def _padded_dim(heads: Heads) -> int:
-    if heads.dim > _core.MAX_HEAD_DIM:
-        raise LoadError(f"Heads of {heads.dim} are wider than the CPU kernels' {_core.MAX_HEAD_DIM}.")
-    return heads.dim + -heads.dim % _core.HEAD_ALIGN
-
-
-def _place(slots: Tensor) -> tuple[Tensor, slice, Tensor]:
-    """As in csrc/pool.h."""
+def _place(store: Tensor, slots: Tensor) -> tuple[Tensor, slice, Tensor]:
+    """As in csrc/pool.h. Indexing alone would count a negative slot from the end."""
+    indices = slots.numpy()
+    if (outside := indices[(indices < 0) | (indices >= _capacity(store))]).size:
+        raise IndexError(f"Slot {outside[0]} is not between 0 and {_capacity(store) - 1}.")
     pages = slots.long() // _core.PAGE_SLOTS
     return pages, slice(None), (slots + pages * (pages + 1) // 2) % _core.PAGE_SLOTS
 
@@ -66,8 +40,9 @@ def _as_rows(store: Tensor) -> NDArray[np.uint8]:
 def _rows(store: Tensor, slots: Ints) -> NDArray[np.int64]:
     """The row of each state, or of each head of each slot."""
     if store.dim() == 2:
+        _core.check_range("State", np.ascontiguousarray(slots), len(store))
         return slots.astype(np.int64)
-    (pages, _, within), heads = _place(torch.from_numpy(slots)), store.shape[1]
+    (pages, _, within), heads = _place(store, torch.from_numpy(slots)), store.shape[1]
     return ((pages[:, None] * heads + torch.arange(heads)) * _core.PAGE_SLOTS + within[:, None]).numpy()
 
 
@@ -88,7 +63,7 @@ class CpuOps(Ops):
         self.numerics = instruction_set
         self._core = _core.Core(instruction_set, threads)
         self._packer = Packer(self._core, dtype)
-        self._tape = Tape(self._core)
+        self._tape, self._bounds = Tape(self._core), Bounds()
 
     @property
     def seconds(self) -> dict[str, float]:
@@ -128,7 +103,7 @@ class CpuOps(Ops):
         return Packed(panels, bias, inputs, outputs, gated, activation, "int8", scales)
 
     def slot_bytes(self, heads: Heads) -> int:
-        return 2 * heads.keys * _padded_dim(heads) * self.dtype.itemsize
+        return 2 * heads.keys * padded_dim(heads) * self.dtype.itemsize
 
     def allocate_slots(self, heads: Heads, count: int) -> Tensor:
         pages = -(-count // _core.PAGE_SLOTS)
@@ -136,7 +111,7 @@ class CpuOps(Ops):
         return data.view(self.dtype).view(pages, heads.keys, _core.PAGE_SLOTS, -1)
 
     def copy_slots(self, store: Tensor, source: Tensor, target: Tensor) -> None:
-        store[_place(target)] = store[_place(source)]
+        store[_place(store, target)] = store[_place(store, source)]
 
     def allocate_states(self, heads: DeltaHeads, count: int) -> Tensor:
         data = memory.reserve(count * heads.state_size * torch.float32.itemsize)
@@ -144,7 +119,9 @@ class CpuOps(Ops):
 
     def copy_state(self, stores: Tensor, source: int, target: int) -> None:
         layers, states, size = stores.shape
-        first, second = (_address(stores[0, state]) for state in (source, target))
+        _core.check_range("State", np.array([source, target], np.int32), states)
+        start = address("The stores", stores, layers, states, size)
+        first, second = (start + state * size * stores.itemsize for state in (source, target))
         self._tape.program.copy(first, layers, size, states * size, second)
         self._tape.added()
 
@@ -163,36 +140,44 @@ class CpuOps(Ops):
             _as_rows(store)[rows] = layers[:, i]
 
     def embed(self, table: Packed, batch: Batch, scale: float = 1) -> Tensor:
+        if table.encoding or table.gated:
+            raise ValueError("An embedding table can be neither quantized nor gated.")
+        self._bounds.require(batch, Vocabulary(table.outputs))
         token_ids = self._tape.inputs(batch).token_ids
         out = self._tape.output(token_ids, table.inputs)
-        self._tape.program.embed(token_ids, _matrix(table), scale, _address(out))
+        self._tape.program.embed(token_ids, arguments.matrix(self._core, table), scale, out.data_ptr())
         self._tape.added()
         return out
 
     def rotary(self, frequencies: Tensor, batch: Batch, scale: float = 1) -> Tensor:
-        positions = self._tape.inputs(batch).positions
-        out = self._tape.output(positions, 2 * len(frequencies))
-        self._tape.program.rotary(positions, _address(frequencies), len(frequencies), scale, _address(out))
+        self._bounds.require(batch)
+        positions, pairs = self._tape.inputs(batch).positions, len(frequencies)
+        out = self._tape.output(positions, 2 * pairs)
+        self._tape.program.rotary(
+            positions, address("The frequencies", frequencies, pairs), pairs, scale, out.data_ptr()
+        )
         self._tape.added()
         return out
 
     def linear(
         self, x: Tensor, weight: Packed, *, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
-        rows = self._tape.rows(x)
+        rows, matrix = self._tape.rows(x), arguments.matrix(self._core, weight)
         out = self._tape.output(rows, weight.outputs)
         self._tape.program.linear(
-            rows, _address(x), _norm(norm), _matrix(weight), _address(residual), _address(out)
-        )
+            rows, address("x", x, len(out), weight.inputs), arguments.norm(norm, weight.inputs), matrix,
+            address("The residual", residual, *out.shape), out.data_ptr(),
+        )  # fmt: skip
         self._tape.added()
         return out
 
     def add_normed(self, x: Tensor, norm: Norm, residual: Tensor) -> Tensor:
-        rows, width = self._tape.rows(x), x.shape[1]
+        rows, width = self._tape.rows(x), x.shape[-1]
         out = self._tape.output(rows, width)
         self._tape.program.add_normed(
-            rows, _address(x), width, _norm(norm), _address(residual), _address(out)
-        )
+            rows, address("x", x, *out.shape), width, arguments.norm(norm, width),
+            address("The residual", residual, *out.shape), out.data_ptr(),
+        )  # fmt: skip
         self._tape.added()
         return out
 
@@ -206,14 +191,19 @@ class CpuOps(Ops):
         shared: Tensor | None = None,
         residual: Tensor | None = None,
     ) -> Tensor:
-        if not 0 < experts.chosen <= experts.count:
-            raise ValueError(f"A token cannot choose {experts.chosen} of {experts.count} experts.")
-        rows = self._tape.rows(x)
-        out = self._tape.output(rows, experts.down.outputs)
+        count, gate_up, down = experts.count, experts.gate_up, experts.down
+        if not 0 < experts.chosen <= count:
+            raise ValueError(f"A token cannot choose {experts.chosen} of {count} experts.")
+        if (gate_up.inputs, gate_up.outputs) != (down.outputs, down.inputs):
+            raise ValueError("An expert's second weight must have the shape of its first, transposed.")
+        rows, columns = self._tape.rows(x), count + (logits.shape[-1] > count)
+        out = self._tape.output(rows, down.outputs)
         self._tape.program.experts(
-            rows, _address(x), _norm(norm), _address(logits), logits.shape[1], experts.count, experts.chosen,
-            _core.Weighting[experts.weighting], _matrix(experts.gate_up), _matrix(experts.down),
-            _address(shared), _address(residual), _address(out),
+            rows, address("x", x, *out.shape), arguments.norm(norm, down.outputs),
+            address("The router's logits", logits, len(out), columns), columns, count, experts.chosen,
+            _core.Weighting[experts.weighting], arguments.matrix(self._core, gate_up, count),
+            arguments.matrix(self._core, down, count), address("The shared result", shared, *out.shape),
+            address("The residual", residual, *out.shape), out.data_ptr(),
         )  # fmt: skip
         self._tape.added()
         return out
@@ -221,15 +211,17 @@ class CpuOps(Ops):
     def delta_net(
         self, qkvz: Tensor, ba: Tensor, heads: DeltaHeads, weights: DeltaWeights, store: Tensor, batch: Batch
     ) -> Tensor:
-        if batch.states is None:
-            raise ValueError("A delta net needs a batch with a state table.")
-        inputs = self._tape.inputs(batch)
-        out = self._tape.output(inputs.positions, heads.values * heads.value_dim)
+        sizes, width = arguments.delta_heads(heads), heads.values * heads.value_dim
+        tokens, inputs = self._bounds.require(batch, States(len(store))), self._tape.inputs(batch)
+        out = self._tape.output(inputs.positions, width)
         self._tape.program.delta_net(
-            inputs.positions, inputs.sequences, inputs.own_states, inputs.saves, _address(qkvz), _address(ba),
-            (heads.keys, heads.values, heads.key_dim, heads.value_dim, heads.taps),
-            _address(weights.convolution), _address(weights.rate), _address(weights.bias),
-            _norm(weights.norm), _address(store), _address(out),
+            inputs.positions, inputs.sequences, inputs.own_states, inputs.saves,
+            address("qkvz", qkvz, tokens, heads.channels + width),
+            address("ba", ba, tokens, 2 * heads.values), sizes,
+            address("The convolution", weights.convolution, heads.taps, heads.channels),
+            address("The rates", weights.rate, heads.values), address("A bias", weights.bias, heads.values),
+            arguments.norm(weights.norm, heads.value_dim),
+            address("The store", store, len(store), heads.state_size), out.data_ptr(),
         )  # fmt: skip
         self._tape.added()
         return out
@@ -247,44 +239,49 @@ class CpuOps(Ops):
         sinks: Tensor | None = None,
         outputs_only: bool = False,
     ) -> Tensor:
+        pairs = 0 if rotary is None else rotary.shape[-1] // 2
+        sizes, page = arguments.heads(heads, pairs), (heads.keys, _core.PAGE_SLOTS)
+        pool = address("The store", store, len(store), *page, 2 * padded_dim(heads), dtype=self.dtype)
+        tokens = self._bounds.require(batch, Slots(heads.pool, _capacity(store), heads.window, heads.chunked))
         inputs = self._tape.inputs(batch)
         starts, slots, shared = inputs.tables[heads.pool]
         queries = inputs.outputs if outputs_only else inputs.positions
         out = self._tape.output(queries, heads.queries * heads.dim)
-        pairs = 0 if rotary is None else rotary.shape[1] // 2
         self._tape.program.attention(
             inputs.positions, inputs.sequences, queries, not outputs_only, starts, slots, shared,
-            _address(qkv), _address(rotary), pairs, _norm(query_norm), _norm(key_norm), _heads(heads),
-            _address(sinks), store.data_ptr(), store.dtype == torch.bfloat16, _address(out),
+            address("qkv", qkv, tokens, (heads.queries * (1 + heads.gated) + 2 * heads.keys) * heads.dim),
+            address("The angles", rotary, tokens, 2 * pairs), pairs, arguments.norm(query_norm, heads.dim),
+            arguments.norm(key_norm, heads.dim), sizes, address("The sinks", sinks, heads.queries), pool,
+            self.dtype == torch.bfloat16, out.data_ptr(),
         )  # fmt: skip
         self._tape.added()
         return out
 
     def take_outputs(self, x: Tensor, batch: Batch) -> Tensor:
+        tokens, width = self._bounds.require(batch), x.shape[-1]
         outputs = self._tape.inputs(batch).outputs
-        out = self._tape.output(outputs, x.shape[1])
-        self._tape.program.gather(outputs, _address(x), x.shape[1], _address(out))
+        out = self._tape.output(outputs, width)
+        self._tape.program.gather(outputs, address("x", x, tokens, width), width, out.data_ptr())
         self._tape.added()
         return out
 
     def sample(self, logits: Tensor, sampling: Sampling) -> Tensor:
-        rows, vocab = logits.shape
+        data, rows, vocab = arguments.logits(logits)
+        temperature, top_k, top_p, min_p, draws = arguments.sampling(sampling, rows)
         out = np.empty(rows, np.int32)
-        self._tape.program.sample(
-            _address(logits), rows, vocab, sampling.temperature.ctypes.data, sampling.top_k.ctypes.data,
-            sampling.top_p.ctypes.data, sampling.min_p.ctypes.data, sampling.draws.ctypes.data,
-            out.ctypes.data,
-        )  # fmt: skip
+        self._tape.program.sample(data, rows, vocab, temperature, top_k, top_p, min_p, draws, out.ctypes.data)
         self._tape.added()
         return torch.from_numpy(out)
 
     def logprobs(self, logits: Tensor, tokens: Tensor, top: int) -> Logprobs:
-        rows, vocab = logits.shape
+        data, rows, vocab = arguments.logits(logits)
+        if not 0 <= top <= vocab:
+            raise ValueError(f"A vocabulary of {vocab} has no top {top}.")
         top_ids = torch.empty(rows, top, dtype=torch.int32)
         out = Logprobs(logits.new_empty(rows), top_ids, logits.new_empty(rows, top))
         self._tape.program.logprobs(
-            _address(logits), rows, vocab, _address(tokens, torch.int32), top,
-            _address(out.chosen), out.top_ids.data_ptr(), _address(out.top_values),
+            data, rows, vocab, address("The tokens", tokens, rows, dtype=torch.int32), top,
+            out.chosen.data_ptr(), out.top_ids.data_ptr(), out.top_values.data_ptr(),
         )  # fmt: skip
         self._tape.added()
         return out
@@ -293,18 +290,23 @@ class CpuOps(Ops):
         self._tape.call(function, x)
 
     def compile(self, forward: Forward, max_tokens: int, max_sequences: int) -> Forward:
-        recording = Recording(self._core, max_tokens)
-        result: Tensor | None = None
+        recorded: tuple[Recording, RecordedBounds, Tensor] | None = None
 
         def replay(batch: Batch) -> Tensor:
-            nonlocal result
-            if result is None:
-                immediate, self._tape = self._tape, recording
-                try:
-                    result = forward(batch)
-                finally:
-                    self._tape = immediate
+            nonlocal recorded
+            recorded = recording, bounds, result = recorded or self._record(forward, batch, max_tokens)
+            bounds.check(batch)
             recording.replay(batch)
             return result[: recording.rows(result).size]
 
         return replay
+
+    def _record(
+        self, forward: Forward, batch: Batch, max_tokens: int
+    ) -> tuple[Recording, RecordedBounds, Tensor]:
+        immediate = self._tape, self._bounds
+        self._tape, self._bounds = pair = Recording(self._core, max_tokens), RecordedBounds(max_tokens)
+        try:
+            return *pair, forward(batch)
+        finally:
+            self._tape, self._bounds = immediate

@@ -3,6 +3,8 @@
 from enum import Enum
 from typing import TypeAlias
 
+from radixserve.ops.batch import Ints
+
 PAGE_SLOTS: int
 STEP_WORDS: int
 HEAD_ALIGN: int
@@ -32,6 +34,22 @@ _Norm: TypeAlias = tuple[int, float]
 
 def instruction_sets() -> list[str]: ...
 def column_bytes(encoding: Encoding, inputs: int, /) -> int: ...
+
+# csrc/bounds.h. They raise IndexError for an index out of range, and ValueError for any other fault.
+def check_range(what: str, values: Ints, end: int, /) -> None: ...
+def check_tokens(token_ids: Ints, positions: Ints, sequences: Ints, outputs: Ints, /) -> None: ...
+def check_slots(
+    positions: Ints,
+    sequences: Ints,
+    starts: Ints,
+    slots: Ints,
+    shared: Ints,
+    count: int,
+    window: int,
+    chunked: bool,
+    /,
+) -> None: ...
+def check_states(sequences: Ints, own: Ints, saves: Ints, count: int, /) -> None: ...
 
 class Core:
     panel_columns: int

@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from radixserve.ops.cpu import _core
 from radixserve.ops.cpu.memory import Arena
-from radixserve.ops.specs import Quantized
+from radixserve.ops.specs import GROUP, Quantized
 
 ROUNDED_ROWS = 4096  # at a time, since they pass through float32
 
@@ -64,12 +64,15 @@ class Packer:
 
     def quantized(self, weight: Quantized, gated: bool) -> Tensor:
         (rows, inputs), encoding = weight.shape[-2:], _core.Encoding[weight.encoding]
+        groups = (*weight.shape[:-1], -(-inputs // GROUP[weight.encoding]))
+        if weight.data.dtype != torch.uint8 or weight.scales.shape != groups:
+            raise ValueError(f"A quantized weight of {weight.shape} must be bytes, with scales of {groups}.")
         matrices, columns = _by_expert(weight.data), self._core.strip_columns
         shape = len(matrices), rows + -rows % columns, _core.column_bytes(encoding, inputs)
         packed = self._arena.zeros(shape, torch.uint8)
         scale_type = torch.uint8 if weight.encoding == "mxfp4" else torch.float32
         for target, data, scales in zip(packed, matrices, _by_expert(weight.scales), strict=True):
-            data, scales = data.contiguous(), scales.to(scale_type).contiguous()
+            data, scales = data.cpu().contiguous(), scales.to("cpu", scale_type).contiguous()
             program = _core.Program(self._core)
             program.pack(data.data_ptr(), scales.data_ptr(), encoding, inputs, rows, gated, target.data_ptr())
             program.run()

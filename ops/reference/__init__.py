@@ -65,7 +65,7 @@ def _attended(q: Tensor, keys: Tensor, values: Tensor, visible: Tensor, sinks: T
 
 
 def _sample_row(logits: Tensor, sampling: Sampling, row: int) -> Tensor:
-    if sampling.temperature[row] == 0:
+    if sampling.temperature[row] == 0 or not logits.max().isfinite():  # Both count NaN as the highest.
         return logits.argmax()
     odds = ((logits - logits.max()).double() / float(sampling.temperature[row])).exp()
     ranked = odds.sort(descending=True).values[: int(sampling.top_k[row]) or None]

@@ -68,11 +68,6 @@ class AttentionTask {
   int oldest(int query) const { return rows_[query * group_].oldest; }
   int sequence(int query) const { return (*a.sequences)[token(query)]; }
 
-  int oldest_seen_from(int position) const {
-    if (!h.window) return 0;
-    return h.chunked ? position / h.window * h.window : std::max(position + 1 - h.window, 0);
-  }
-
   const float* inputs(int query) const { return a.qkv + token(query) * h.width() + head_ * group_ * h.dim; }
   float* outputs(int query) const {
     return a.out + (size_t(first_ + query) * h.queries + head_ * group_) * h.dim;
@@ -82,7 +77,7 @@ class AttentionTask {
     const int dim = h.dim, pairs = a.rotary_pairs, width = width_;
     for (int query = 0, row = 0; query < count_; ++query) {
       prefetch(inputs(std::min(query + kTokensAhead, count_ - 1)), group_ * dim);
-      const int position = (*a.positions)[token(query)], oldest = oldest_seen_from(position);
+      const int position = (*a.positions)[token(query)], oldest = oldest_seen(position, h.window, h.chunked);
       const float *x = inputs(query), *angles = a.rotary + size_t(token(query)) * 2 * pairs;
       float scale = h.scale * kLog2E;
       if (h.growth) scale *= 1 + h.growth * std::log1p(float((position + 1) / h.growth_period));

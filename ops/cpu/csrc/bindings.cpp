@@ -1,5 +1,7 @@
-// The Python module. Buffers arrive as addresses: ops/cpu owns them and keeps them alive.
+// The Python module. Buffers arrive as addresses: ops/cpu owns them, keeps them alive, and checks their
+// shapes. It also has each step's indices checked here before any program runs.
 #include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
@@ -10,7 +12,9 @@
 #include <functional>
 #include <map>
 #include <stdexcept>
+#include <utility>
 
+#include "bounds.h"
 #include "dispatch.h"
 
 namespace nb = nanobind;
@@ -25,6 +29,7 @@ T* at(uintptr_t address) {
 
 struct Core {
   Core(const std::string& instruction_set, int thread_count) : threads(thread_count) {
+    if (thread_count < 1) throw std::invalid_argument("The kernels need at least one thread.");
     for (const auto& [name, found] : supported_kernels()) {
       if (name == instruction_set) kernels = found;
     }
@@ -70,6 +75,17 @@ Matrix matrix(const MatrixTuple& tuple) {
 
 Norm norm(const NormTuple& tuple) { return {at(std::get<0>(tuple)), std::get<1>(tuple)}; }
 
+// Any array is taken, since nanobind would otherwise convert it, and an int64 might wrap into range.
+using Array = nb::ndarray<nb::ro, nb::device::cpu>;
+
+Input input(const Array& array) {
+  const bool flat = array.ndim() == 1 && (array.size() < 2 || array.stride(0) == 1);
+  if (!flat || array.dtype() != nb::dtype<int32_t>() || !std::in_range<int>(array.size())) {
+    throw std::invalid_argument("Indices must be a flat, contiguous array of int32.");
+  }
+  return {static_cast<const int32_t*>(array.data()), int(array.size())};
+}
+
 }  // namespace
 
 NB_MODULE(_core, m) {
@@ -99,6 +115,20 @@ NB_MODULE(_core, m) {
       .value("renormalised", Weighting::kRenormalised)
       .value("sigmoid", Weighting::kSigmoid);
   m.def("column_bytes", column_bytes);
+
+  m.def("check_range",
+        [](const char* what, Array values, int end) { check_range(what, input(values), 0, end); });
+  m.def("check_tokens", [](Array token_ids, Array positions, Array sequences, Array outputs) {
+    check_tokens(input(token_ids), input(positions), input(sequences), input(outputs));
+  });
+  m.def("check_slots", [](Array positions, Array sequences, Array starts, Array slots, Array shared,
+                          int count, int window, bool chunked) {
+    check_slots(input(positions), input(sequences), input(starts), input(slots), input(shared), count, window,
+                chunked);
+  });
+  m.def("check_states", [](Array sequences, Array own, Array saves, int count) {
+    check_states(input(sequences), input(own), input(saves), count);
+  });
 
   nb::class_<Core>(m, "Core")
       .def(nb::init<const std::string&, int>())
@@ -194,6 +224,7 @@ NB_MODULE(_core, m) {
            })
       .def("logprobs", [](Program& p, uintptr_t logits, int rows, int vocab, uintptr_t tokens, int top,
                           uintptr_t chosen, uintptr_t top_ids, uintptr_t top_values) {
+        check_range("Token id", {at<int32_t>(tokens), rows}, 0, vocab);
         p.add("logprobs", &Kernels::logprobs,
               {at(logits), rows, vocab, at<int32_t>(tokens), top, at(chosen), at<int32_t>(top_ids),
                at(top_values)});

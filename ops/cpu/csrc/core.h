@@ -1,6 +1,7 @@
 // What the bindings and the kernels share: each operation's arguments, and the table of kernels.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
@@ -165,6 +166,12 @@ struct Heads {
   // Of a token's queries, keys, values and gates.
   size_t width() const { return size_t(queries * (1 + gated) + 2 * keys) * dim; }
 };
+
+// The first key that a query at `position` sees.
+constexpr int oldest_seen(int position, int window, bool chunked) {
+  if (!window) return 0;
+  return chunked ? position / window * window : std::max(position + 1 - window, 0);
+}
 
 struct AttentionArgs {
   const Input* positions;  // [tokens]

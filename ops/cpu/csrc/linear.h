@@ -128,8 +128,9 @@ struct Linear {
       const bool last = word + depth == words;
       Product p{nullptr, row_stride, start + word * kBand, 0, depth, nullptr, kBand, word > 0};
       // A lone tile waits for memory, and fetches just ahead of itself. Several fetch the next stretch.
-      const uint32_t *const end = p.bands + depth * kBand, *const next = last ? then : end;
-      FetchRange fetch{next, next ? next + stretch * kBand : next, ceil_div(kStepWords * kBand, tiles)};
+      const uint32_t *const end = p.bands + depth * kBand, *const next = last && then ? then : end;
+      const int ahead = last && !then ? 0 : stretch * kBand;
+      FetchRange fetch{next, next + ahead, ceil_div(kStepWords * kBand, tiles)};
       if (tiles == 1) fetch.next = p.bands + kAheadWords, fetch.end = end + (then == end ? kAheadWords : 0);
       for_each_tile(block.first, block.end, [&]<int R>(int row) {
         p.rows = prepared + row * row_stride + F::row_words(word * F::kPerWord);

@@ -7,10 +7,15 @@
 
 namespace radixserve::ISA {
 
+// NaN if any logit is. On x86, `max` and `exp2` drop a NaN, and the row would pass for a sound one.
 inline float highest(const float* logits, int vocab) {
   Vec peak = splat(-INFINITY);
-  for (int i = 0; i < vocab; i += kLanes) peak = max(peak, load_first(logits + i, vocab - i, -INFINITY));
-  return max_across(peak)[0];
+  Ints spoiled{};
+  for (int i = 0; i < vocab; i += kLanes) {
+    const Vec v = load_first(logits + i, vocab - i, -INFINITY);
+    peak = max(peak, v), spoiled |= v != v;
+  }
+  return max_across(spoiled ? splat(1) : Vec{})[0] ? NAN : max_across(peak)[0];
 }
 
 // Each token's probability relative to the likeliest, padded with zeros to whole vectors.
@@ -75,7 +80,9 @@ float highest_floor(float low, const Enough& enough) {
 inline int sample_row(const SampleArgs& a, int row) {
   const float* logits = a.logits + size_t(row) * a.vocab;
   const float peak = highest(logits, a.vocab);
-  if (a.temperature[row] == 0) return std::find(logits, logits + a.vocab - 1, peak) - logits;
+  const float* const last = logits + a.vocab - 1;
+  if (std::isnan(peak)) return std::find_if(logits, last, [](float x) { return std::isnan(x); }) - logits;
+  if (a.temperature[row] == 0 || std::isinf(peak)) return std::find(logits, last, peak) - logits;
 
   const Odds odds(logits, a.vocab, peak, a.temperature[row]);
   float floor = 0;

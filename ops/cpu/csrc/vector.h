@@ -1,7 +1,8 @@
 // The thin vector type: all that differs between instruction sets.
 //
 // The build defines ISA (a namespace), LANES, and DOT_BF16 where the processor multiplies bfloat16
-// pairs. It also turns contraction off, so a product is fused only where `fma` says so.
+// pairs. It also turns contraction off, so a product is fused only where `fma` says so. SANITIZED is
+// defined by .ci/sanitize.
 #pragma once
 
 #include <algorithm>
@@ -18,7 +19,11 @@
 #include <immintrin.h>
 #endif
 
+#ifdef SANITIZED
+#define ALWAYS_INLINE  // Checks in each unrolled copy would take many minutes to compile.
+#else
 #define ALWAYS_INLINE __attribute__((always_inline))
+#endif
 #define INLINE inline ALWAYS_INLINE
 #define UNROLL _Pragma("GCC unroll 32")
 #define ROLLED _Pragma("GCC unroll 1")
@@ -142,8 +147,9 @@ INLINE void settle([[maybe_unused]] V& v) {
 // sum_a += *x * a and sum_b += *x * b. With kPairs, each is the dot product of two bfloat16 pairs.
 template <bool kPairs>
 INLINE void accumulate(const uint32_t* x, Vec a, Vec b, Vec& sum_a, Vec& sum_b) {
-#if LANES == 8
+#if LANES == 8 && !defined(SANITIZED)
   // A tile leaves no register spare here, and GCC spills the sums unless each is tied to its own.
+  // A sanitizer would not see the load.
   asm volatile("vbroadcastss %2, %%ymm15; vfmadd231ps %3, %%ymm15, %0; vfmadd231ps %4, %%ymm15, %1"
                : "+&x"(sum_a), "+x"(sum_b)
                : "m"(*x), "x"(a), "x"(b)
@@ -361,6 +367,12 @@ T* scratch(size_t count) {
     char bytes[64];
   };
   static thread_local std::vector<Line> lines;
+#ifdef SANITIZED
+  // No room to spare hides an overrun, and NaN shows any use of what an earlier task left.
+  Line stale;
+  std::memset(&stale, 0xff, sizeof stale);
+  lines = std::vector<Line>((count * sizeof(T) + sizeof(Line) - 1) / sizeof(Line), stale);
+#endif
   if (lines.size() * sizeof(Line) < count * sizeof(T)) {
     lines.resize(count * sizeof(T) / sizeof(Line) + 1);
   }

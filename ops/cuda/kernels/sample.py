@@ -86,13 +86,14 @@ def _sample(
     best, best_token = tl.full((BLOCK,), -INFINITY, tl.float32), tl.zeros((BLOCK,), tl.int32)
     for first in range(0, VOCAB, BLOCK):
         logit = _levels(row, first + lane, 0.0, 1.0, VOCAB)
+        logit = tl.where(logit == logit, logit, INFINITY)  # Comparisons would pass over a NaN.
         best_token = tl.where(logit > best, first + lane, best_token)
         best = tl.where(logit > best, logit, best)
     top = tl.max(best)
     chosen = tl.min(tl.where(best == top, best_token, VOCAB - 1))
 
     temperature = tl.load(temperatures + index)
-    if temperature > 0:
+    if (temperature > 0) & (tl.abs(top) < INFINITY):
         scale, floor = 1 / temperature, tl.full((), LOWEST, tl.float32)
         top_k, top_p = tl.load(top_ks + index).to(tl.float32), tl.load(top_ps + index)
         if top_k > 0:
