@@ -4,7 +4,7 @@ import threading
 from collections.abc import Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -82,12 +82,10 @@ class Grammars:
     def _load_tokenizer(self) -> "LLTokenizer":
         """Unlike compiling and masks, this holds the GIL: steps pause for it, once."""
         from llguidance.hf import from_tokenizer
-        from transformers import AutoTokenizer
 
-        from radixserve.models.config import transformers_config  # The front end imports this module too.
+        from radixserve.models.tokenizer import load_tokenizer  # The front end imports this module too.
 
-        config = transformers_config(self._folder)
-        theirs: Any = AutoTokenizer.from_pretrained(self._folder, config=config, trust_remote_code=False)
+        theirs = load_tokenizer(self._folder)
         # Either vocabulary may be the larger: models pad theirs, and tokenizers name images.
         known = len(theirs)
         eos_ids = sorted(i for i in {*self._eos_ids, theirs.eos_token_id} if i is not None and i < known)

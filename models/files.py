@@ -11,6 +11,7 @@ from radixserve.errors import LoadError, load_errors
 METADATA = ["*.json", "*.jinja", "*.txt", "*.model", "*.py"]
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
+LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
 def fetch_metadata(model: str) -> Path:
@@ -23,18 +24,47 @@ def fetch_metadata(model: str) -> Path:
 
 def fetch_weights(model: str, metadata: Path) -> list[Path]:
     """The safetensors files that the model needs, and no other format's copy of them."""
-    index = read_json(metadata / WEIGHTS_INDEX).get("weight_map")
-    names = sorted(set(index.values())) if index else [WEIGHTS]
+    index = read_json(metadata / WEIGHTS_INDEX).get("weight_map") or {}
+    if not isinstance(index, dict) or not all(isinstance(name, str) for name in index.values()):
+        raise LoadError(f"weight_map in {metadata / WEIGHTS_INDEX} must give each tensor's file by name.")
+    names = sorted(set(index.values())) or [WEIGHTS]
     folder = _fetch(model, names)
     if missing := [name for name in names if not (folder / name).is_file()]:
-        raise LoadError(f"{model} lacks {', '.join(missing)}. Weights must be complete, and in safetensors.")
+        if not index and any(folder.glob("model*-of-*.safetensors")):
+            raise LoadError(f"{model} has shards, but lacks {WEIGHTS_INDEX}, which lists them. Download it.")
+        raise LoadError(
+            f"{model} lacks {', '.join(missing)}. Weights must be complete, and in safetensors: finish the "
+            "download, or convert them."
+        )
+    for name in names:
+        refuse_pointer(folder / name)
     return [folder / name for name in names]
+
+
+def refuse_pointer(file: Path) -> None:
+    """A clone made without Git LFS has a few lines of text in place of each large file."""
+    with load_errors(f"Cannot read {file}"), file.open("rb") as content:
+        start = content.read(len(LFS_POINTER))
+    if start == LFS_POINTER:
+        raise LoadError(
+            f"{file} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository, or "
+            "give the model's hub id."
+        )
+
+
+def read_text(file: Path) -> str:
+    refuse_pointer(file)
+    with load_errors(f"{file} is not in UTF-8, or was not downloaded whole"):
+        return file.read_text("utf-8-sig")
 
 
 def read_json(file: Path) -> dict[str, Any]:
     """A file's object, or an empty one if there is no such file."""
-    with load_errors(f"Cannot read {file}"):
-        content = json.loads(file.read_bytes()) if file.exists() else {}
+    if not file.exists():
+        return {}
+    refuse_pointer(file)
+    with load_errors(f"{file} is not valid JSON, or was not downloaded whole"):
+        content = json.loads(file.read_bytes())
     if not isinstance(content, dict):
         raise LoadError(f"{file} must hold a JSON object.")
     return content

@@ -39,7 +39,7 @@ class Safetensors:
         self._places: dict[str, tuple[Path, str]] = {}
         for file in files:
             with (
-                load_errors(f"{file} is damaged, or was not downloaded whole"),
+                load_errors(f"{file} is damaged, or was not downloaded whole. Download it again"),
                 safe_open(file, "pt") as content,
             ):
                 self._places |= {text_name(key): (file, key) for key in content.keys()}  # noqa: SIM118

@@ -7,10 +7,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
-
-from radixserve.errors import LoadError, RequestError, load_errors
-from radixserve.models.config import transformers_config
+from radixserve.errors import RequestError, load_errors
+from radixserve.models.tokenizer import load_tokenizer
 from radixserve.server.text.template import Template
 
 # Byte-level BPE spells printable bytes as themselves, and the others, in order, from U+0100 on.
@@ -29,12 +27,8 @@ class Tokenizer:
         tool_call_parser: str = "auto",
         reasoning_parser: str = "auto",
     ) -> None:
-        if not any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
-            raise LoadError(f"{folder} has no tokenizer.json.")
-        with load_errors(f"Cannot load the tokenizer in {folder}"):
-            self._hf: Any = AutoTokenizer.from_pretrained(
-                folder, config=transformers_config(folder), trust_remote_code=trust_remote_code
-            )
+        self._hf: Any = load_tokenizer(folder, trust_remote_code)
+        with load_errors(f"The tokenizer in {folder} must be a fast one, with a tokenizer.json"):
             self._backend = self._hf.backend_tokenizer
         if chat_template:
             with load_errors("--chat-template must be a Jinja file in UTF-8"):
