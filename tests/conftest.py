@@ -13,6 +13,7 @@ from radixserve.models.files import fetch_metadata, fetch_weights
 from tests import checkpoints
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.register_profile("long", max_examples=20_000, derandomize=False, deadline=None, database=None)
 settings.load_profile("seeded")
 
 

@@ -2,11 +2,12 @@
 
 import ast
 import json
-import re
+import warnings
 from typing import Any
 
 MAX_PYTHON_CHARACTERS = 2**20
-_ESCAPE = re.compile(r"""(\\[\n\\'"abfnrtvxuUN0-7])|\\""")
+# Well within Python's own limit, which depends on how deep the caller's stack is already.
+MAX_DEPTH = 128
 
 
 def dump(value: Any) -> str:
@@ -19,7 +20,7 @@ def load(text: str) -> Any:
     for read in (json.loads, _python):
         try:
             # Encoding fails where an escape has spelled half a surrogate pair.
-            return json.loads(dump(read(text)).encode())
+            return json.loads(dump(_shallow(read(text))).encode())
         except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError, OverflowError):
             continue
     return text
@@ -28,5 +29,14 @@ def load(text: str) -> Any:
 def _python(text: str) -> Any:
     if len(text) > MAX_PYTHON_CHARACTERS:
         raise ValueError("too long to parse between two tokens")
-    # Python keeps a backslash that escapes nothing, but warns of it in the log.
-    return ast.literal_eval(_ESCAPE.sub(lambda escape: escape[1] or "\\\\", text.strip()))
+    with warnings.catch_warnings(action="ignore"):  # Odd escapes and numbers would be quoted in the log.
+        return ast.literal_eval(text.strip())
+
+
+def _shallow(value: Any) -> Any:
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        if not (nested := [each for each in level if isinstance(each, dict | list | tuple)]):
+            return value
+        level = [inner for each in nested for inner in (each.values() if isinstance(each, dict) else each)]
+    raise ValueError("nested too deeply")

@@ -97,6 +97,8 @@ def alternatives(schema: Any, root: Any) -> list[dict[str, Any]]:
     for _ in range(MAX_ALTERNATIVES):
         if not pending:
             return found
+        if len(pending) > MAX_ALTERNATIVES:  # They cannot all be visited, and each visit may add as many.
+            break
         node = dict(node) if isinstance(node := pending.pop(), Mapping) else {}
         values = [node["const"]] if "const" in node else node.get("enum")
         if keyword := next((keyword for keyword in _COMBINING if keyword in node), None):
