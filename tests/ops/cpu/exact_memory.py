@@ -1,0 +1,29 @@
+"""A plugin for .ci/sanitize, which gives each buffer an allocation of its own, with no room to spare.
+
+AddressSanitizer guards only what malloc gives, and the core's buffers are otherwise parts of large mappings.
+"""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+from radixserve.ops.cpu import _core, memory, tape
+
+
+def _kept_output(recording, rows, width, output=tape.Recording.output):
+    """A recording holds only addresses, so its buffers must live as long as it does."""
+    buffer = output(recording, rows, width)
+    vars(recording).setdefault("kept", []).append(buffer)
+    return buffer
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _exact_memory():
+    assert b"__asan_init" in Path(_core.__file__).read_bytes(), f"{_core.__file__} is not sanitized."
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(memory, "reserve", lambda size: torch.zeros(size, dtype=torch.uint8))
+        patch.setattr(memory.Arena, "zeros", lambda _, shape, dtype: torch.zeros(shape, dtype=dtype))
+        patch.setattr(memory.Buffers, "take", lambda _, *shape: torch.full(shape, torch.nan))
+        patch.setattr(tape.Recording, "output", _kept_output)
+        yield
