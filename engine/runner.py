@@ -60,7 +60,7 @@ class Runner:
         shard = Shard(rank, options.tp_size, group.all_reduce, group.gather) if group else Shard()
         parts = Parts(ops, shard, int8=options.quantization == "int8")
         self._model = Decoder(parts, config)
-        self.logits, self.reach = self._model.logits, self._model.reach
+        self.reach = self._model.reach
         windows = (layer.heads for layer in parts.attention if layer.heads.window)
         self.window, self.chunked = next(((heads.window, heads.chunked) for heads in windows), (0, False))
 
@@ -89,3 +89,6 @@ class Runner:
                 self._group.broadcast(sampled)
                 sampled = rows_of(sampled)
         return self._forward(batch if sampled is None else self.ops.fill_in(batch, sampled))
+
+    def logits(self, hidden: Tensor) -> Tensor:  # [rows, vocab], on rank 0
+        return self._model.logits(hidden)
