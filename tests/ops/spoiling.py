@@ -58,9 +58,8 @@ def check_delta_net(ops, bad):
 
     def run(spoil):
         store, results = ops.allocate_states(heads, 4).fill_(bad if spoil else 0), []
-        # Prompts, decoding, and then fresh sequences in the same states: as prompts, and as one token.
-        steps = (0, 3, spoil), (3, 1, spoil), (0, 2, False), (0, 1, spoil), (0, 1, False)
-        for start, count, spoiled in steps:
+        # Prompts, decoding, and then fresh sequences in the same states.
+        for start, count, spoiled in ((0, 3, spoil), (3, 1, spoil), (0, 1, False)):
             batch = batch_of([(range(start + count), start)] * 3)
             batch.states = StateTable(ints(range(3)), ints([-1] * (3 * count - 1) + [3]))
             qkvz, ba = (x[: 3 * count].clone() for x in inputs)

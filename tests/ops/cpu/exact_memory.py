@@ -10,6 +10,13 @@ import torch
 
 from radixserve.ops.cpu import _core, memory, tape
 
+LARGEST = 64 << 20
+
+
+def _reserve(size, reserve=memory.reserve):
+    """A pool of the default size is half of the machine's memory, and must stay untouched."""
+    return torch.zeros(size, dtype=torch.uint8) if size <= LARGEST else reserve(size)
+
 
 def _kept_output(recording, rows, width, output=tape.Recording.output):
     """A recording holds only addresses, so its buffers must live as long as it does."""
@@ -22,7 +29,7 @@ def _kept_output(recording, rows, width, output=tape.Recording.output):
 def _exact_memory():
     assert b"__asan_init" in Path(_core.__file__).read_bytes(), f"{_core.__file__} is not sanitized."
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(memory, "reserve", lambda size: torch.zeros(size, dtype=torch.uint8))
+        patch.setattr(memory, "reserve", _reserve)
         patch.setattr(memory.Arena, "zeros", lambda _, shape, dtype: torch.zeros(shape, dtype=dtype))
         patch.setattr(memory.Buffers, "take", lambda _, *shape: torch.full(shape, torch.nan))
         patch.setattr(tape.Recording, "output", _kept_output)
