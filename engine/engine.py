@@ -127,7 +127,7 @@ class Engine:
         result = StepResult([], finished_orders=pending.orders, answers=pending.answers)
         for run in pending.chosen:
             result.scores |= run.scores(len(result.tokens))
-            result.tokens += run.tokens.tolist()
+            result.tokens += run.sound_tokens()
         return result
 
     def _probe(self) -> bytes:

@@ -18,11 +18,15 @@ class Guide:
         self.penalties, self.matcher = penalties, matcher
         self.complete = False  # whether the grammar can take no more
         self.error = ""  # If there is one, the last token is not to be used.
+        self.fault: Exception | None = None  # The same, but the request did nothing wrong.
 
     def take(self, token: int) -> None:
-        if self.penalties:
-            self.penalties.take(token)
-        if matcher := self.matcher:
-            matcher.consume_token(token)
-            if matcher.is_stopped():
-                self.complete, self.error = True, matcher.get_error()
+        try:
+            if self.penalties:
+                self.penalties.take(token)
+            if matcher := self.matcher:
+                matcher.consume_token(token)
+                if matcher.is_stopped():
+                    self.complete, self.error = True, matcher.get_error()
+        except Exception as error:
+            self.fault = error

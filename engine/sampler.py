@@ -1,5 +1,6 @@
 """From hidden states to tokens and their log-probabilities."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import accumulate
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from radixserve.engine.grammars import Grammars
 from radixserve.engine.guide import Guide
-from radixserve.engine.step import NO_LOGPROBS, SAMPLE, Step, TokenScore
+from radixserve.engine.step import NO_LOGPROBS, SAMPLE, SPOILED, Step, TokenScore
 from radixserve.ops.base import Logprobs, Ops
 from radixserve.ops.batch import Ints, Sampling
 from radixserve.ops.edits import CHANGE, Edits
@@ -23,8 +24,13 @@ class Chosen(NamedTuple):
 
     on_device: Tensor  # the tokens
     tokens: Tensor
+    logits: Tensor  # [rows, 1], of the sampled tokens: see Ops.sample
     logprobs: Logprobs | None
     wanted: Ints
+
+    def sound_tokens(self) -> list[int]:
+        pairs = zip(self.tokens.tolist(), self.logits.tolist(), strict=True)
+        return [token if math.isfinite(logit) else SPOILED for token, (logit,) in pairs]
 
     def scores(self, first_row: int) -> dict[int, TokenScore]:
         if self.logprobs is None:
@@ -50,9 +56,19 @@ def random_draws(seeds: NDArray[np.uint64], positions: Ints) -> NDArray[np.float
     return (bits >> np.uint64(11)).astype(np.float64) / 2**53
 
 
+def _masks(guides: list[Guide], grammars: Grammars) -> Ints:
+    try:
+        return grammars.masks([guide.matcher for guide in guides if guide.matcher])
+    except Exception as error:
+        if len(guides) != 1:  # Whose fault is it?
+            return np.concatenate([_masks([guide], grammars) for guide in guides])
+        guides[0].fault = error
+        return np.full((1, grammars.masks([]).shape[1]), -1, np.int32)
+
+
 def _edits(guides: dict[int, Guide], grammars: Grammars) -> Edits:
     rows = sorted(guides, key=lambda row: guides[row].matcher is None)
-    masks = grammars.masks([guide.matcher for guide in guides.values() if guide.matcher])
+    masks = _masks([guide for guide in guides.values() if guide.matcher], grammars)
     changes = [penalties.changes if (penalties := guides[row].penalties) else b"" for row in rows]
     starts = np.array([0, *accumulate(len(each) // CHANGE.itemsize for each in changes)], np.int32)
     return Edits(np.array(rows, np.int32), masks, np.frombuffer(b"".join(changes), CHANGE), starts)
@@ -84,6 +100,7 @@ def choose(
             tokens = _sample_edited(ops, logits, sampling, _edits(guides, grammars))
         else:
             tokens = ops.sample(logits, sampling)
+        sampled = ops.download(logits.gather(1, tokens.long().unsqueeze(1)))
         if c.targets[rows].max() != SAMPLE:
             targets = ops.upload(c.targets[rows])
             tokens = torch.where(targets == SAMPLE, tokens, targets)
@@ -91,5 +108,5 @@ def choose(
         logprobs = None
         if top != NO_LOGPROBS:
             logprobs = Logprobs(*map(ops.download, ops.logprobs(logits, tokens, top)))
-        runs.append(Chosen(tokens, ops.download(tokens), logprobs, c.top_logprobs[rows]))
+        runs.append(Chosen(tokens, ops.download(tokens), sampled, logprobs, c.top_logprobs[rows]))
     return runs

@@ -13,6 +13,7 @@ from radixserve.ops.batch import Batch, Floats, Ints
 
 SAMPLE = -1
 NO_LOGPROBS = -1
+SPOILED = -1  # in place of a token, where the logits are not finite
 
 _ROW = struct.Struct("=iiQfiff")  # the fields of Choices
 _ROWS = np.dtype(",".join(_ROW.format[1:]))

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import re
 import sys
 import time
@@ -19,11 +20,10 @@ class Refused(Exception):
     """The server's own message."""
 
 
-def _chunks(url: str, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def _chunks(to: urllib.request.Request, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
     body = body | {"stream": True, "stream_options": {"include_usage": True}}
-    request = urllib.request.Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
     try:
-        with urllib.request.urlopen(request) as response:
+        with urllib.request.urlopen(to, json.dumps(body).encode()) as response:
             for line in response:
                 if line.startswith(b"data: {"):
                     if "error" in (chunk := json.loads(line[6:])):
@@ -33,10 +33,10 @@ def _chunks(url: str, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
         raise Refused(json.load(error)["error"]["message"]) from None
 
 
-def _turn(console: Console, url: str, body: dict[str, Any]) -> dict[str, str]:
+def _turn(console: Console, to: urllib.request.Request, body: dict[str, Any]) -> dict[str, str]:
     """Print an answer as it comes, and return it as a message."""
     message, times, started = {"role": "assistant", "content": ""}, [], time.perf_counter()
-    for chunk in _chunks(url, body):
+    for chunk in _chunks(to, body):
         for choice in chunk["choices"]:
             times.append(time.perf_counter() - started)
             for field, style in (("reasoning_content", "dim"), ("content", None)):
@@ -62,11 +62,15 @@ def main(words: list[str]) -> None:
         "radixserve chat", description="Chat with a running server. Ctrl-D ends it."
     )
     parser.add_argument("--url", default="http://127.0.0.1:30000", help="(default: %(default)s)")
+    parser.add_argument("--api-key", help="(default: $RADIXSERVE_API_KEY)")
     parser.add_argument("--system", help="a system prompt")
     parser.add_argument("--temperature", type=float, help="(default: the model's)")
     parser.add_argument("--max-tokens", type=int, help="in each answer (default: the rest of the context)")
     args, console = parser.parse_args(words), Console(highlight=False)
     url = args.url.rstrip("/").removesuffix("/v1") + "/v1/chat/completions"
+    headers = {"Content-Type": "application/json"}
+    if key := args.api_key or os.environ.get("RADIXSERVE_API_KEY"):
+        headers["Authorization"] = f"Bearer {key}"
     history = [{"role": "system", "content": args.system}] if args.system else []
     while True:
         try:
@@ -78,7 +82,7 @@ def main(words: list[str]) -> None:
         asked = [*history, {"role": "user", "content": line}]
         body = {"messages": asked, "temperature": args.temperature, "max_tokens": args.max_tokens}
         try:
-            history = [*asked, _turn(console, url, body)]
+            history = [*asked, _turn(console, urllib.request.Request(url, headers=headers), body)]
         except KeyboardInterrupt:
             console.out("\n[stopped, and left out of the history]\n", style="dim")
         except Refused as error:

@@ -6,9 +6,8 @@ from collections.abc import Generator, Sequence
 from typing import Any, cast
 
 from radixserve.engine.ranks.leader import Leader
-from radixserve.errors import RequestError
 from radixserve.models.files import fetch_metadata
-from radixserve.scheduler.messages import Abort, Flush, Flushed
+from radixserve.scheduler.messages import Abort, Flush, Flushed, Output, Reply
 from radixserve.scheduler.startup import start_scheduler
 from radixserve.server.options import TextOptions
 from radixserve.server.text.chat import Chat
@@ -21,7 +20,7 @@ from radixserve.server.text.tokenizer import Tokenizer
 from radixserve.worker import Worker
 
 Prompts = Prompt | Sequence[Prompt]
-Inbox = deque[Completion | RequestError]
+Inbox = deque[Completion | Exception]
 Conversations = Sequence[Message] | Sequence[Sequence[Message]]
 
 
@@ -29,7 +28,7 @@ class LLM:
     """A model with the server's scheduler and cache. Threads may share one, and are batched together.
 
     `model` is a hub id or a folder, and `options` are the server's flags as keywords. Raises
-    LoadError if it cannot be loaded. An invalid request raises ValueError.
+    LoadError if it cannot be loaded. An invalid request raises ValueError, and a failed one RuntimeError.
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
@@ -87,7 +86,7 @@ class LLM:
             while unfinished:
                 self._worker.run(lambda: self._step(inbox))
                 while inbox:
-                    if isinstance(part := inbox.popleft(), RequestError):
+                    if isinstance(part := inbox.popleft(), Exception):
                         raise part
                     unfinished -= part.finish_reason is not None
                     yield part
@@ -98,7 +97,7 @@ class LLM:
     def _start(self, generations: list[Generation], inbox: Inbox) -> None:
         for generation in generations:
             self._open[generation.request.id] = generation, inbox
-            self._scheduler.handle(generation.request)
+            self._hand_out(self._scheduler.handle(generation.request))
 
     def _flush(self) -> bool:
         self._abort_abandoned()
@@ -111,12 +110,20 @@ class LLM:
         if waiting:  # Another caller's step has filled it.
             return
         self._abort_abandoned()
-        for output in self._scheduler.step():
-            generation, inbox = self._open[output.id]
-            inbox.append(part := RequestError(output.error) if output.error else generation.advance(output))
-            if isinstance(part, RequestError) or part.finish_reason:
-                self._abort(output.id)
+        self._hand_out(self._scheduler.step())
         self._settle()
+
+    def _hand_out(self, outputs: Sequence[Reply]) -> None:
+        for output in outputs:
+            assert isinstance(output, Output)
+            generation, inbox = self._open[output.id]
+            try:
+                inbox.append(part := generation.advance(output))
+                if not part.finish_reason:
+                    continue
+            except Exception as error:  # It is for this request's caller, who may be on another thread.
+                inbox.append(error)
+            self._abort(output.id)
 
     def _settle(self) -> None:
         """Let the tiers finish, since no step may ever follow."""

@@ -1,5 +1,6 @@
 """Decides which tokens a step computes. It needs requests and a cache, and no model."""
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -92,6 +93,15 @@ def retire(request: Request, running: list[Request], cache: BasePrefixCache) -> 
     publish(request, cache)
     cache.release(request)
     running.remove(request)
+
+
+def forget(request: Request, cache: BasePrefixCache) -> None:
+    """Drop the prefix of a request whose numbers went bad, since any part of it may be the cause.
+
+    What others are using stays. If that is bad, they will drop it in turn.
+    """
+    held = range(1, len(request.tokens) + 1)
+    bisect_left(held, True, key=lambda length: cache.drop(request.key(length)))
 
 
 def _decode_together(running: list[Request], cache: BasePrefixCache) -> tuple[list[Work], list[Request]]:

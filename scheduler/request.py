@@ -1,6 +1,7 @@
 """A request is a list of tokens, and a count of those computed that keeps catching up."""
 
 import copy
+import logging
 from array import array
 from collections.abc import Iterable, Sequence
 from time import monotonic
@@ -14,6 +15,15 @@ from radixserve.scheduler.messages import FinishReason, Generate, Output
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
+
+log = logging.getLogger(__name__)
+
+
+def failure(request_id: int, error: Exception) -> Output:
+    """The end of a request whose own code has raised."""
+    log.error("A request failed.", exc_info=error)
+    message = f"Sampling failed with a {type(error).__name__}. The server's log tells more."
+    return Output(request_id, finish="stop", error=message, fault=True)
 
 
 class Request:
@@ -101,6 +111,8 @@ class Request:
     def append(self, token: int, score: TokenScore | None) -> Output | None:
         """Take a sampled token. Returns what to tell the front end now, if anything."""
         spec, unsent, guide = self.spec, self._unsent, self.guide
+        if guide and guide.fault:
+            return failure(spec.id, guide.fault)
         if guide and guide.error:
             reason = guide.error.splitlines()[0]
             return self.fail(f"The grammar could not be followed ({reason}). Simplify it.")

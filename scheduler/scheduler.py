@@ -1,12 +1,13 @@
 """The main loop's body."""
 
+import logging
 from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any, Protocol
 
 from radixserve.cache import BasePrefixCache
 from radixserve.engine.grammars import Grammars
-from radixserve.engine.step import Step, StepResult, TierUsage
+from radixserve.engine.step import SPOILED, Step, StepResult, TierUsage
 from radixserve.scheduler.batching import Batcher
 from radixserve.scheduler.compiling import Compiling
 from radixserve.scheduler.inspection import Inspector
@@ -23,10 +24,14 @@ from radixserve.scheduler.messages import (
 )
 from radixserve.scheduler.options import Options
 from radixserve.scheduler.pace import Pace
-from radixserve.scheduler.planner import Budget, Work, plan_batch, publish, retire
+from radixserve.scheduler.planner import Budget, Work, forget, plan_batch, publish, retire
 from radixserve.scheduler.queue import Queue
-from radixserve.scheduler.request import Request
+from radixserve.scheduler.request import Request, failure
 from radixserve.scheduler.stats import Stats
+
+log = logging.getLogger(__name__)
+
+NOT_FINITE = "The model's logits were NaN or infinite. Its weights may be damaged, or its numbers overflow."
 
 
 class StepRunner(Protocol):
@@ -71,7 +76,11 @@ class Scheduler:
     def handle(self, command: Command) -> list[Reply]:
         match command:
             case Generate():
-                self._add(Request(command, self._steps))
+                try:
+                    self._add(Request(command, self._steps))
+                except Exception as error:
+                    self._requests.pop(command.id, None)
+                    return [failure(command.id, error)]
             case Abort() if command.id in self._requests:
                 self._remove(request := self._requests[command.id])
                 self._stats.finish(request, "abort")
@@ -121,13 +130,15 @@ class Scheduler:
             self._compiling.nap()
         failed = []
         for request, future in self._compiling.done():
-            if error := future.exception():
-                failed.append(request.fail(f"The grammar does not compile: {error}"))
+            try:
+                request.follow(future.result().deep_copy(), self.engine.grammars.eos_ids)
+            except Exception as error:
+                refusal = future.exception() and request.fail(f"The grammar does not compile: {error}")
+                failed.append(refusal or failure(request.spec.id, error))
                 self._remove(request)
                 self._stats.finish(request, "error")
             else:
                 self._compiling.remove(request)
-                request.follow(future.result().deep_copy(), self.engine.grammars.eos_ids)
                 request.arrival = self._steps
                 self.queue.add(request)
         return failed
@@ -146,7 +157,8 @@ class Scheduler:
             self.cache.finish_order(order)
         for answer in result.answers:
             self.cache.finish_order(*answer)
-        outputs, tokens, scores, interval = [], result.tokens, result.scores, self.cache.publish_interval
+        tokens, scores, interval = result.tokens, result.scores, self.cache.publish_interval
+        outputs = self._fail_spoiled(works, tokens) if SPOILED in tokens else []
         for work in works:
             request, row = work.request, work.row
             if request.lease is work.lease:
@@ -160,16 +172,34 @@ class Scheduler:
             if work.samples and (output := request.append(tokens[row], scores.get(row))):
                 if output.finish:
                     self._remove(request)
-                    if output.error and not request.restarted:  # The fault may be a sharer's: see Grammars.
+                    # A grammar's error may be a sharer's: see Grammars.
+                    if output.error and not (output.fault or request.restarted):
                         self._add(request.restart())
                         continue
                     self._stats.finish(request, "error" if output.error else output.finish)
                 outputs.append(output)
         return outputs
 
-    def _remove(self, request: Request) -> None:
+    def _fail_spoiled(self, works: list[Work], tokens: list[int]) -> list[Output]:
+        failed = []
+        for work in works:
+            request = work.request
+            if SPOILED not in tokens[work.row - len(work.scoring) : work.row + work.samples]:
+                continue
+            if self._requests.get(request.spec.id) is request:
+                log.warning("A request's logits were not finite. Its prefix is dropped from the cache.")
+                failed.append(Output(request.spec.id, finish="stop", error=NOT_FINITE, fault=True))
+                self._stats.finish(request, "error")
+                self._remove(request, sound=False)
+            forget(request, self.cache)
+        return failed
+
+    def _remove(self, request: Request, sound: bool = True) -> None:
         del self._requests[request.spec.id]
-        if request.lease:
+        if request.lease and not sound:
+            self.cache.release(request)
+            self.running.remove(request)
+        elif request.lease:
             retire(request, self.running, self.cache)
         elif request in self._compiling:
             self._compiling.remove(request)

@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 STALL_SECONDS = 5  # without progress, after which all that waits for a thread is a miss
 NAP_SECONDS = 0.002  # with nothing to compute, before the scheduler looks for messages again
 BACKLOG_STEPS = 8  # of `Ops.transfer_bytes`, waiting to be written. Saves past that are skipped.
+EXPONENT_BITS = 0x7F80  # of a bfloat16, or of the upper half of a float32
 
 
 class Piece(NamedTuple):
@@ -151,7 +152,13 @@ class Transfers:
 
     def _save(self, order: Order, data: Tensor, copied: Callable[[], None]) -> Answer:
         copied()
-        self.stack.save(order, data.numpy().reshape(-1).data, self._writer.progress)
+        # A prompt's chunks are saved before its logits can show that something went wrong.
+        wide = order.pool == "recurrent" or self._ops.dtype == torch.float32
+        numbers = data.numpy().reshape(-1).view("<u2")[wide :: 1 + wide]
+        if (numbers & EXPONENT_BITS == EXPONENT_BITS).any():
+            self.stack.complain("", "a prefix held NaN or infinity, so it was not saved")
+        else:
+            self.stack.save(order, data.numpy().reshape(-1).data, self._writer.progress)
         return Answer(order.id)
 
     def _clear(self, order: Order) -> Answer:

@@ -44,6 +44,12 @@ def _pins(whole: list[int], seconds: float | None, marked: dict[int, float]) -> 
     return {length: kept for length, kept in (marked | longer).items() if length}
 
 
+def _weight(ids: list[int], params: SamplingParams, score_from: int | None = None) -> int:
+    """The tokens that a prompt's answers hold before they have any of their own."""
+    scored = len(ids) - (score_from or 0) if params.echo or score_from is not None else 0
+    return (len(ids) + scored * (params.logprobs or 0)) * params.n
+
+
 class Intake:
     def __init__(self, tokenizer: Tokenizer, model: Ready, max_request_tokens: float = math.inf) -> None:
         self._max_request_tokens = max_request_tokens
@@ -86,9 +92,8 @@ class Intake:
                     f"logprob_start_len is past the prompt's {len(ids):,} tokens.", "logprob_start_len"
                 )
             echo = self._text(prompt, ids) if params.echo else None
-            for request in self._requests(
-                ids, params, stream, "prompt", total := total + len(ids) * params.n
-            ):
+            total += _weight(ids, params, score_from)
+            for request in self._requests(ids, params, stream, "prompt", total):
                 request.grammar = grammar
                 request.pins = _pins([len(ids) - 1], params.cache_ttl, {})
                 if score_from is not None:
@@ -108,7 +113,7 @@ class Intake:
             text = template.render(chat)
             ids = self._token_ids(text, "messages")
             layout = template.layout(chat, text)
-            requests = self._requests(ids, params, stream, "messages", total := total + len(ids) * params.n)
+            requests = self._requests(ids, params, stream, "messages", total := total + _weight(ids, params))
             grammar = self._grammars.chat(chat, layout, params)
             first = requests[0]  # It computes the prompt for the other choices.
             if self._wants_boundaries:
@@ -168,7 +173,9 @@ class Intake:
         """One for each choice. `total` counts the tokens of all choices so far, with these."""
         if total > self._max_request_tokens:
             raise RequestError(
-                f"The prompts, times n, have over {self._max_request_tokens:,} tokens. Send fewer.", field
+                f"The prompts, times n, have over {self._max_request_tokens:,} tokens, with the alternatives "
+                "that logprobs lists for them. Send fewer.",
+                field,
             )
         max_tokens = self._max_tokens(len(ids), params.max_tokens, field)
         return [self._request(ids, max_tokens, params, choice, stream) for choice in range(params.n)]

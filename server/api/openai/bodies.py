@@ -9,6 +9,23 @@ from radixserve.server.api.bodies import Fields, Many, PinFields, SamplingFields
 from radixserve.server.text.chat import Chat, Tool
 from radixserve.server.text.params import MAX_CHOICES, MAX_LOGPROBS
 
+# These only describe. Intake says what is wrong with a value better than a union of types would.
+_TEXT, _IDS = {"type": "string"}, {"type": "array", "items": {"type": "integer", "minimum": 0}}
+PROMPT: dict[str, Any] = {"anyOf": [_TEXT, _IDS, {"type": "array", "items": {"anyOf": [_TEXT, _IDS]}}]}
+MESSAGES: dict[str, Any] = {
+    "type": "array",
+    "items": {
+        "type": "object",
+        "required": ["role"],
+        "properties": {
+            "role": {"enum": ["system", "developer", "user", "assistant", "tool"]},
+            "content": {"type": ["string", "array", "null"]},
+            "tool_calls": {"type": "array", "items": {"type": "object"}},
+            "tool_call_id": _TEXT,
+        },
+    },
+}
+
 
 class StreamOptions(Fields):
     include_usage: bool = False
@@ -84,7 +101,7 @@ class CompletionBody(Body):
         "add_special_tokens": (True,),
     }
 
-    prompt: Any  # Intake says what is wrong with it better than a union of four types would.
+    prompt: Any = Field(json_schema_extra=PROMPT)
     logprobs: StrictBool | int | None = None
 
     def params(self) -> dict[str, Any]:
@@ -133,7 +150,7 @@ class ChatBody(Body):
         "separate_reasoning": (True,),
     }
 
-    messages: Any
+    messages: Any = Field(json_schema_extra=MESSAGES)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
     tools: Many[FunctionTool] = []

@@ -1,0 +1,145 @@
+"""Mixed load on tiny pools, with disconnects, bad requests, flushes and scheduler kills.
+
+It fails unless every answer equals the one that its request gets alone, none hangs, every slot comes back,
+and memory levels off.
+"""
+
+import argparse
+import os
+import random
+import signal
+import sys
+import tempfile
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from benchmark import soak_load as load
+from tests import checkpoints
+from tests.servers import Server, serving
+
+# A family with random weights, and its flags.
+KINDS: dict[str, tuple[str, list[object]]] = {
+    "full": ("llama3", []),
+    "window": ("gpt-oss", []),
+    "recurrent": ("qwen3-next", ["--max-mamba-cache-size", 12]),
+    "chunk": ("llama3", ["--disable-radix-cache"]),
+}
+FLAGS = "--max-total-tokens", 1500, "--chunked-prefill-size", 48, "--max-restarts", 1000
+CLIENTS = 24
+ROUND_SECONDS = 5
+ROUNDS_A_KILL = 6
+KILLING_SHARE = 0.5  # of the time. One scheduler serves the rest, or its memory would prove nothing.
+MAX_GROWTH = 1.02  # from the eighth tenth of the time to the last
+JUDGED_SECONDS = 600  # A shorter run is still warming up.
+
+
+def _megabytes(pid: int) -> float:
+    return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
+
+
+class Soak:
+    def __init__(self, server: Server, seed: int, cards: int) -> None:
+        self.server, self.rng = server, random.Random(seed)
+        self.counts = Counter[str]()
+        self.faults: list[str] = []
+        self.memory: list[tuple[float, float, float]] = []  # share of the time, front end, scheduler
+        self.deck = []
+        for card in load.deck(self.rng, cards):
+            self.deck.append((card, load.answer(server.port, card)))
+            self._check_slots()
+
+    def run(self, seconds: float) -> None:
+        began, rounds = time.monotonic(), 0
+        with ThreadPoolExecutor(CLIENTS) as pool:
+            while (share := (time.monotonic() - began) / seconds) < 1:
+                end = time.monotonic() + ROUND_SECONDS
+                clients = [pool.submit(self._client, self.rng.random(), end) for _ in range(CLIENTS)]
+                if share < KILLING_SHARE and rounds % ROUNDS_A_KILL == 0:
+                    time.sleep(self.rng.uniform(0.2, 0.8) * ROUND_SECONDS)
+                    freeze = rounds % (4 * ROUNDS_A_KILL) == ROUNDS_A_KILL
+                    os.kill(self.server.scheduler_pid, signal.SIGSTOP if freeze else signal.SIGKILL)
+                    self.counts["freezes" if freeze else "kills"] += 1
+                for client in clients:
+                    self.counts += client.result()
+                self._check_slots()
+                pids = self.server.process.pid, self.server.scheduler_pid
+                self.memory.append((share, _megabytes(pids[0]), _megabytes(pids[1])))
+                rounds += 1
+        if "Traceback" in self.server.log.read_text():
+            self.faults.append(f"The log has a traceback:\n{self.server.log.read_text()}")
+
+    def peaks(self, tenth: int) -> tuple[float, float]:
+        """Each process's most memory in the `tenth` tenth of the time."""
+        samples = [each for each in self.memory if int(each[0] * 10) == tenth - 1]
+        return max(each[1] for each in samples), max(each[2] for each in samples)
+
+    def _client(self, seed: float, end: float) -> Counter[str]:
+        rng, port, counts = random.Random(seed), self.server.port, Counter[str]()
+        while time.monotonic() < end:
+            card, alone = rng.choice(self.deck)
+            body = load.disguised(card, rng)
+            (kind,) = rng.choices(["answers", "disconnects", "bad requests", "flushes"], [75, 15, 8, 2])
+            counts[kind] += 1
+            try:
+                if kind == "answers" and (got := load.answer(port, body)) != alone:
+                    self.faults.append(f"{body} got {got}, but {alone} alone.")
+                elif kind == "disconnects":
+                    load.abandon(port, body, rng)
+                elif kind == "bad requests":
+                    if (reply := load.call(port, "/v1/completions", bad := rng.choice(load.BAD)))[0] != 400:
+                        self.faults.append(f"{bad[:80]!r} got {reply}.")
+                elif kind == "flushes" and load.call(port, "/flush_cache")[0] not in (200, 409, 503):
+                    self.faults.append("A flush failed.")
+            except (OSError, RuntimeError) as error:
+                self.faults.append(f"{body} failed: {error!r}")
+        return counts
+
+    def _check_slots(self) -> None:
+        """Once those that were left have stopped, a flush must free every slot."""
+        port, deadline = self.server.port, time.monotonic() + load.HANG_SECONDS
+        while load.call(port, "/flush_cache")[0] != 200:
+            if time.monotonic() > deadline:
+                raise RuntimeError("The server never fell idle.")
+            time.sleep(0.02)
+        for name, pool in load.call(port, "/dashboard/data")[1]["pools"].items():
+            if pool["available"] != pool["capacity"]:
+                self.faults.append(f"The {name} pool has lost slots: {pool}")
+
+
+def soak(model: object, flags: list[object], seconds: float, seed: int) -> Soak:
+    with serving("serve", model, *FLAGS, *flags) as server:
+        run = Soak(server, seed, cards=int(min(3 * seconds, 600)))
+        run.run(seconds)
+    if seconds >= JUDGED_SECONDS and any(
+        late > MAX_GROWTH * early for early, late in zip(run.peaks(8), run.peaks(10), strict=True)
+    ):
+        run.faults.append("Memory has not levelled off.")
+    return run
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to the server.")
+    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=[*KINDS], help="of cache")
+    parser.add_argument("--model", help="in place of each kind's tiny one")
+    parser.add_argument("--seconds", type=float, default=1200, help="for each kind")
+    parser.add_argument("--seed", type=int, default=0)
+    args, others = parser.parse_known_args()
+    failed = False
+    for kind in args.kinds:
+        family, flags = KINDS[kind]
+        with tempfile.TemporaryDirectory() as folder:
+            model = args.model or checkpoints.save(checkpoints.random_model(family), Path(folder))
+            run = soak(model, [*flags, *others], args.seconds, args.seed)
+        print(f"{kind}: {', '.join(f'{count:,} {name}' for name, count in sorted(run.counts.items()))}")
+        if args.seconds >= JUDGED_SECONDS:
+            for name, peaks in zip(("front end", "scheduler"), zip(*map(run.peaks, range(1, 11)), strict=True), strict=True):
+                print(f"  MB of the {name}, in each tenth of the time:", *(f"{peak:.0f}" for peak in peaks))
+        print(f"  {len(run.faults)} faults", *run.faults[:5], sep="\n  ", flush=True)
+        failed |= bool(run.faults)
+    sys.exit(failed)
+
+
+if __name__ == "__main__":
+    main()
