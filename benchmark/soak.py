@@ -134,7 +134,9 @@ def main() -> None:
             run = soak(model, [*flags, *others], args.seconds, args.seed)
         print(f"{kind}: {', '.join(f'{count:,} {name}' for name, count in sorted(run.counts.items()))}")
         if args.seconds >= JUDGED_SECONDS:
-            for name, peaks in zip(("front end", "scheduler"), zip(*map(run.peaks, range(1, 11)), strict=True), strict=True):
+            for name, peaks in zip(
+                ("front end", "scheduler"), zip(*map(run.peaks, range(1, 11)), strict=True), strict=True
+            ):
                 print(f"  MB of the {name}, in each tenth of the time:", *(f"{peak:.0f}" for peak in peaks))
         print(f"  {len(run.faults)} faults", *run.faults[:5], sep="\n  ", flush=True)
         failed |= bool(run.faults)

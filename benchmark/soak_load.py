@@ -34,7 +34,9 @@ def deck(rng: random.Random, size: int) -> list[Json]:
     prompts, cards = ["Soak. "], []
     for number in range(size):
         stem = rng.choice(prompts)
-        prompts.append(prompt := stem[: rng.randint(1, 240)] + " ".join(rng.choices(WORDS, k=rng.randint(1, 20))))
+        prompts.append(
+            prompt := stem[: rng.randint(1, 240)] + " ".join(rng.choices(WORDS, k=rng.randint(1, 20)))
+        )
         card: Json = {"prompt": prompt, "max_tokens": rng.randint(1, 64), "logprobs": 1, "seed": number}
         for chance, fields in (
             (0.3, {"temperature": 0}),

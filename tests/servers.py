@@ -13,6 +13,8 @@ from pathlib import Path
 
 import openai
 
+from benchmark.servers import WITH_SCHEDULER
+
 
 def wait_for(condition, seconds=120):
     deadline = time.monotonic() + seconds
@@ -22,8 +24,16 @@ def wait_for(condition, seconds=120):
     return result
 
 
-def command(*arguments):
-    return [sys.executable, "-m", "radixserve", *map(str, arguments)]
+def running(pid):
+    try:
+        return "zombie" not in Path(f"/proc/{pid}/status").read_text()
+    except OSError:
+        return False
+
+
+def command(*arguments, scheduler=None):
+    start = ["-c", WITH_SCHEDULER, scheduler] if scheduler else ["-m", "radixserve"]
+    return [sys.executable, *start, *map(str, arguments)]
 
 
 class Server:
@@ -48,15 +58,22 @@ class Server:
         except urllib.error.HTTPError as error:
             return error.code, json.load(error)
 
+    def metrics(self):
+        with urllib.request.urlopen(f"{self.url}/metrics", timeout=120) as response:
+            figures = re.findall(r"^radixserve_(\S+) (\S+)$", response.read().decode(), re.MULTILINE)
+        return {name: float(value) for name, value in figures}
+
     def flush(self):
         return self.send("/flush_cache", b"")[1]["flushed"]
 
 
 @contextlib.contextmanager
-def serving(*arguments):
+def serving(*arguments, scheduler=None, port=0, **how):
     with (
         tempfile.NamedTemporaryFile() as log,
-        subprocess.Popen(command(*arguments, "--port", 0), stderr=log) as process,
+        subprocess.Popen(
+            command(*arguments, "--port", port, scheduler=scheduler), stderr=log, **how
+        ) as process,
     ):
         try:
             yield Server(process, Path(log.name))

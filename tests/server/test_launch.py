@@ -13,14 +13,7 @@ import pytest
 
 from radixserve.server.options import ServerOptions
 from tests.checkpoints import SMOLLM
-from tests.servers import command, serving, wait_for
-
-
-def running(pid):
-    try:
-        return "zombie" not in Path(f"/proc/{pid}/status").read_text()
-    except OSError:
-        return False
+from tests.servers import command, running, serving, wait_for
 
 
 def test_smollm_answers_by_hub_id_and_reuses_the_conversation():

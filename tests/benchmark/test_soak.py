@@ -1,0 +1,11 @@
+import pytest
+
+from benchmark import soak
+
+
+@pytest.mark.parametrize("kind", ["full", "window", "recurrent"])
+def test_ten_seconds_of_soak_find_no_fault(tiny, kind):
+    family, flags = soak.KINDS[kind]
+    run = soak.soak(tiny(family), flags, seconds=10, seed=0)
+    assert run.faults == []
+    assert run.counts["kills"] == 1 and run.counts["answers"] >= soak.CLIENTS / 2
