@@ -1,11 +1,14 @@
 """Serves a model over HTTP."""
 
+from radixserve.server.cluster import serve_replicas
 from radixserve.server.listening import listening
 from radixserve.server.options import ServerOptions
 from radixserve.server.startup import SCHEDULER_MODULE, open_service
 
 
 def serve(model: str, options: ServerOptions, scheduler_module: str = SCHEDULER_MODULE) -> None:
+    if options.dp_size > 1 or options.ray_address:
+        return serve_replicas(model, options)
     with listening(options) as listener, open_service(model, options, scheduler_module) as service:
         # These import transformers, which must wait until the scheduler process has started.
         from radixserve.server.api.access import guarded

@@ -49,15 +49,7 @@ class Listener:
 
         `cut` is called with the reason when open requests are out of time, and should fail them.
         """
-        config = uvicorn.Config(
-            app,
-            loop="asyncio",
-            ws="none",
-            lifespan="off",
-            log_level="warning",
-            backlog=BACKLOG,
-            timeout_keep_alive=KEEP_ALIVE_SECONDS,
-        )
+        config = configure(app)
         gc.freeze()
         with _port_errors(self._options):
             self._socket.listen(BACKLOG)
@@ -71,16 +63,34 @@ class Listener:
 def listening(options: ServerOptions) -> Iterator[Listener]:
     # uvicorn raises a signal again once it has shut down. Exiting this way runs our clean-up.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    with new_socket(options.host) as bound:
+        with _port_errors(options):
+            bound.bind((options.host, options.port))
+        yield Listener(options, bound)
+
+
+@contextlib.contextmanager
+def new_socket(host: str) -> Iterator[socket.socket]:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # The usual 1,024 are too few.
-    family = socket.AF_INET6 if ":" in options.host else socket.AF_INET
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     # Naming the protocol makes asyncio turn off Nagle's delay on each connection.
     with socket.socket(family, proto=socket.IPPROTO_TCP) as bound:
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, DEAF_SECONDS * 1000)
-        with _port_errors(options):
-            bound.bind((options.host, options.port))
-        yield Listener(options, bound)
+        yield bound
+
+
+def configure(app: ASGIApp) -> uvicorn.Config:
+    return uvicorn.Config(
+        app,
+        loop="asyncio",
+        ws="none",
+        lifespan="off",
+        log_level="warning",
+        backlog=BACKLOG,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+    )
 
 
 def _port_errors(options: ServerOptions) -> contextlib.AbstractContextManager[None]:

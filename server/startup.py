@@ -28,7 +28,7 @@ def open_service(
     link = SchedulerLink(partial(Child, model, folder, options, scheduler_module), options)
     try:
         if not options.trust_remote_code:
-            _keep_torch_out()
+            keep_torch_out()
         # These take seconds to import, which the scheduler process now spends loading.
         from radixserve.server.api.bodies import MAX_REQUEST_TOKENS
         from radixserve.server.api.service import Service
@@ -53,7 +53,7 @@ def open_service(
         link.end()
 
 
-def _keep_torch_out() -> None:
+def keep_torch_out() -> None:
     """transformers imports torch wherever it can: hundreds of megabytes that tokenizing has no use for."""
     modules: dict[str, Any] = sys.modules
     modules.setdefault("torch", None)  # Python's mark for a module that is not there

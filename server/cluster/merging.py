@@ -1,0 +1,53 @@
+"""Joins what each replica says of itself."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from prometheus_client import Metric, generate_latest
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.registry import Collector
+
+from radixserve.server.api.insight.metrics import PREFIX
+from radixserve.server.api.transport import Json
+
+MAX_PICTURES = 8  # More would be too thin to see.
+
+
+class _Labelled(Collector):
+    def __init__(self, texts: dict[int, bytes], replicas: int) -> None:
+        self._texts, self._replicas = texts, replicas
+
+    def collect(self) -> Iterator[Metric]:
+        up = GaugeMetricFamily(f"{PREFIX}replica_up", "Whether it answered", labels=["replica"])
+        for number in range(self._replicas):
+            up.add_metric([str(number)], number in self._texts)
+        families: dict[str, Metric] = {up.name: up}
+        for number, text in self._texts.items():
+            for own in text_string_to_metric_families(text.decode()):
+                family = families.setdefault(own.name, Metric(own.name, own.documentation, own.type))
+                for sample in own.samples:
+                    family.add_sample(sample.name, sample.labels | {"replica": str(number)}, sample.value)
+        yield from families.values()
+
+
+def metrics(texts: dict[int, bytes], replicas: int) -> bytes:
+    return generate_latest(_Labelled(texts, replicas))
+
+
+def dashboard(states: list[Json]) -> Json:
+    """The figures are added, and the trees are drawn one below the other."""
+    drawn = states[:MAX_PICTURES]
+    picture = [
+        box | {"top": (row + box["top"]) / len(drawn), "height": box["height"] / len(drawn)}
+        for row, state in enumerate(drawn)
+        for box in state["picture"]
+    ]
+    total: Json = _total(states)
+    return total | {"picture": picture}
+
+
+def _total(values: list[Any]) -> Any:
+    if isinstance(values[0], dict):
+        return {name: _total([each[name] for each in values if name in each]) for name in values[0]}
+    return sum(values) if isinstance(values[0], int | float) else values[0]
