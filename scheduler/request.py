@@ -2,10 +2,13 @@
 
 import copy
 import logging
+import secrets
 from array import array
 from collections.abc import Iterable, Sequence
 from time import monotonic
 from typing import TYPE_CHECKING, Self
+
+from msgspec.structs import replace
 
 from radixserve.cache import Lease, Lookup, RadixKey
 from radixserve.engine.guide import Guide
@@ -55,10 +58,8 @@ class Request:
         )
         self.likely_cached = 0  # while it waits: what the cache held when it last looked
         self.prompt_length = len(spec.prompt)
-        # With a grammar, it comes with the matcher.
-        penalised = spec.grammar is None and has_penalties(spec)
-        self.guide = Guide(Penalties(spec, spec.output, ())) if penalised else None
-        self.restarted = False
+        self.guide = self._plain_guide()
+        self.restarted = self.isolated = False
         self._left = spec.max_tokens - len(spec.output)
         # The last token of a full answer is sampled, but never computed.
         self.computable = len(self.tokens) + max(self._left - 1, 0)
@@ -101,6 +102,14 @@ class Request:
         successor.restarted, successor.placed = True, False
         return successor
 
+    def isolate(self) -> Self:
+        """A successor that shares no prefix with any other request."""
+        successor = self.restart()
+        successor.spec = replace(self.spec, namespace=secrets.token_hex(), pins={})
+        successor.isolated, successor.pins, successor.lookup = True, [], Lookup()
+        successor.guide, successor._reusable = self._plain_guide(), successor.key(0)
+        return successor
+
     def fail(self, error: str) -> Output:
         return Output(self.spec.id, self.cached_tokens or 0, finish="stop", error=error)
 
@@ -138,3 +147,9 @@ class Request:
             output.scores, output.prompt_scores = self._scores, self._prompt_scores
             self._scores, self._prompt_scores = [], []
         return output
+
+    def _plain_guide(self) -> Guide | None:
+        """With a grammar, it comes with the matcher."""
+        if self.spec.grammar is not None or not has_penalties(self.spec):
+            return None
+        return Guide(Penalties(self.spec, self.tokens[self.prompt_length :].tolist(), ()))

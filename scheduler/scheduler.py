@@ -181,16 +181,21 @@ class Scheduler:
         return outputs
 
     def _fail_spoiled(self, works: list[Work], tokens: list[int]) -> list[Output]:
+        """NaN may have come with a prefix that another request computed, so each gets one try on its own."""
         failed = []
         for work in works:
             request = work.request
             if SPOILED not in tokens[work.row - len(work.scoring) : work.row + work.samples]:
                 continue
             if self._requests.get(request.spec.id) is request:
-                log.warning("A request's logits were not finite. Its prefix is dropped from the cache.")
-                failed.append(Output(request.spec.id, finish="stop", error=NOT_FINITE, fault=True))
-                self._stats.finish(request, "error")
                 self._remove(request, sound=False)
+                if request.isolated:
+                    log.warning("A request's logits were not finite, even without the cache. It has failed.")
+                    failed.append(Output(request.spec.id, finish="stop", error=NOT_FINITE, fault=True))
+                    self._stats.finish(request, "error")
+                else:
+                    log.warning("A request's logits were not finite. Its prefix is computed again.")
+                    self._add(request.isolate())
             forget(request, self.cache)
         return failed
 

@@ -68,12 +68,13 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(*arguments, scheduler=None, port=0, **how):
+def serving(*arguments, scheduler=None, port=0, limits=(), **how):
+    """`limits` are flags of prlimit."""
+    words = command(*arguments, "--port", port, scheduler=scheduler)
+    words = ["prlimit", *limits, *words] if limits else words
     with (
         tempfile.NamedTemporaryFile() as log,
-        subprocess.Popen(
-            command(*arguments, "--port", port, scheduler=scheduler), stderr=log, **how
-        ) as process,
+        subprocess.Popen(words, stderr=log, **how) as process,
     ):
         try:
             yield Server(process, Path(log.name))

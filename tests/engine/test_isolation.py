@@ -72,8 +72,29 @@ def test_a_cached_prefix_that_has_gone_bad_is_computed_again(tiny):
     pools = scheduler.engine.pools
     slots = scheduler.cache.match_prefix(MatchPrefixParams(RadixKey(STEM))).slots[5:6]
     pools.write("full", slots, pools.read("full", slots).fill_(255))
-    assert all(output.fault for output in outputs_of(scheduler, good(10)))
+    assert answers(outputs_of(scheduler, good(10)), 10) == alone
+    assert scheduler.cache.explain(RadixKey(STEM)).matched <= 5
     assert answers(outputs_of(scheduler, good(20)), 20) == alone
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("stream", [False, True])
+def test_answers_go_on_unchanged_when_their_prefix_goes_bad_midway(tiny, overlap, stream):
+    scheduler = start(tiny())
+    scheduler._overlap, pools = overlap, scheduler.engine.pools
+    guides = [{}, {"frequency_penalty": 2}, {"grammar": "start: /[a-z]{3}[0-9]{4}[A-Z]{9}/"}]
+    requests = [
+        Generate(i, STEM, 16, seed=i, temperature=1, top_logprobs=1, stream=stream, **fields)
+        for i, fields in enumerate(guides)
+    ]
+    alone = answers(outputs_of(scheduler, requests), 0)
+    outputs = [reply for request in requests for reply in scheduler.handle(request)]
+    while len(scheduler.running) < 3 or len(scheduler.running[-1].tokens) < len(STEM) + 2:
+        outputs += scheduler.step()
+    slots = scheduler.running[-1].lease.slots()[5:6]
+    pools.write("full", slots, pools.read("full", slots).fill_(255))
+    assert answers(outputs + outputs_of(scheduler, []), 0) == alone
+    assert scheduler.cache.explain(RadixKey(STEM)).matched <= 5
 
 
 def test_nan_is_not_stored_in_a_tier(tmp_path):
@@ -82,7 +103,7 @@ def test_nan_is_not_stored_in_a_tier(tmp_path):
     with pytest.raises(RuntimeError, match="NaN"):
         llm.generate([*STEM, BAD, *STEM, *STEM], SamplingParams(max_tokens=1))
     llm.generate([1], SamplingParams(max_tokens=1))
-    assert len(list(store.glob("v1/*/*"))) == 1  # the block before it
+    assert len(list(store.glob("v1/*/*"))) == 2  # the block before it, of each try
 
 
 def failing(function, when):

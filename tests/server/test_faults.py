@@ -1,7 +1,6 @@
 """A scheduler that dies, freezes or hangs, and a server that is told to end."""
 
 import os
-import resource
 import shutil
 import signal
 import socket
@@ -17,10 +16,7 @@ from tests.servers import running, serving, wait_for
 
 
 def serve(model, *flags, **how):
-    def no_core():
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-
-    return serving("serve", model, *flags, scheduler=faulty.__name__, preexec_fn=no_core, **how)
+    return serving("serve", model, *flags, scheduler=faulty.__name__, limits=["--core=0"], **how)
 
 
 @pytest.fixture(scope="module")

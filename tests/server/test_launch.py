@@ -11,6 +11,7 @@ from pathlib import Path
 import openai
 import pytest
 
+from radixserve.ops import host
 from radixserve.server.options import ServerOptions
 from tests.checkpoints import SMOLLM
 from tests.servers import command, running, serving, wait_for
@@ -26,6 +27,7 @@ def test_smollm_answers_by_hub_id_and_reuses_the_conversation():
             return server.client.chat.completions.create(model="model", messages=messages, **fields)
 
         assert "libtorch" not in Path(f"/proc/{server.process.pid}/maps").read_text()
+        assert f"on {host.usable_cores()} thread" in server.log.read_text()
         question = "What is the capital of France?"
         first = ask(question, temperature=0)
         assert "Paris" in first.choices[0].message.content and first.choices[0].finish_reason == "stop"

@@ -22,15 +22,13 @@ RUNNING, WAITING = 'requests{state="running"}', 'requests{state="waiting"}'
 ENDLESS = {"prompt": "a", "max_tokens": 10**5}
 
 
-def limits():
-    resource.setrlimit(resource.RLIMIT_DATA, (3 << 30, 3 << 30))
-    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+LIMITS = f"--data={3 << 30}", "--nofile=1024:"
 
 
 @pytest.fixture(scope="module")
 def server(scripted):
     flags = "--max-running-requests", 2, "--max-queued-requests", 4
-    with serving("serve", scripted, *flags, scheduler=faulty.__name__, preexec_fn=limits) as started:
+    with serving("serve", scripted, *flags, scheduler=faulty.__name__, limits=LIMITS) as started:
         yield started
         assert "Traceback" not in started.log.read_text()
         assert started.metrics()["restarts_total"] == 0
@@ -80,16 +78,15 @@ def test_leaving_stops_all_of_a_requests_work(server):
 
 
 def test_a_reader_that_stops_pauses_its_request_and_later_gets_all_of_it(server):
-    length, body = 30_000, {"prompt": faulty.HURRY, "stream": True, "logprobs": 20}
+    length, body = 30_000, {"prompt": 2 * faulty.HURRY, "stream": True, "logprobs": 20}
     before = server.metrics()["output_tokens_total"]
     with post(server, body | {"max_tokens": length}) as connection:
-        connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
         wait_for(lambda: server.metrics()["output_tokens_total"] > before)
         wait_for(lambda: load(server) == (0, 0))
         assert server.metrics()["output_tokens_total"] < before + length
         events = connection.getresponse().read().split(b"\n\n")[:-2]
     choices = [json.loads(event[6:])["choices"][0] for event in events]
-    assert "".join(choice["text"] for choice in choices) == faulty.answer(faulty.HURRY, length)
+    assert "".join(choice["text"] for choice in choices) == faulty.answer(2 * faulty.HURRY, length)
     assert [choice["finish_reason"] for choice in choices if choice["finish_reason"]] == ["length"]
 
 

@@ -12,7 +12,7 @@ import pytest
 from pytest import approx
 
 from radixserve import LLM, SamplingParams
-from tests.servers import command, wait_for
+from tests.servers import command, serving, wait_for
 
 ADDRESSES = ["192.0.2.1", "192.0.2.2"]  # Their namespaces have no route to anywhere else.
 PROMPT = list(range(40, 110))
@@ -52,8 +52,8 @@ def node_0(folder, *within, **options):
     return running(*within, sys.executable, "-c", NODE_0, arguments)
 
 
-def children(process):
-    return list(map(int, Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()))
+def children(pid):
+    return list(map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split()))
 
 
 def gone(pid):
@@ -93,30 +93,37 @@ def test_a_second_node_gives_one_ranks_logprobs_and_joins_again_after_either_end
     with running(*machines[1], *command("serve", folder, *flags, "--threads", 1)) as node:
         with node_0(folder, *machines[0], **meeting) as scheduler:
             assert json.loads(scheduler.stdout.readline()) == expected
-            (first,) = children(node)
+            (first,) = children(node.pid)
         wait_for(lambda: gone(first), seconds=10)
 
         with node_0(folder, *machines[0], **meeting) as scheduler:
             assert json.loads(scheduler.stdout.readline()) == expected
-            (second,) = children(node)
+            (second,) = children(node.pid)
             os.kill(second, signal.SIGKILL)
             assert scheduler.wait(10) == 1
             assert "Rank 1 has ended, or its machine cannot be reached." in scheduler.stderr.read()
 
-        (third,) = wait_for(lambda: set(children(node)) - {second})
+        (third,) = wait_for(lambda: set(children(node.pid)) - {second})
         node.terminate()
         assert node.wait(10) == 0 and gone(third)
         assert "Traceback" not in node.stderr.read()
 
 
-def test_a_killed_rank_ends_even_an_idle_schedulers_process(tiny):
-    with node_0(tiny()) as scheduler:
-        assert scheduler.stdout.readline()
+def test_a_killed_rank_is_a_pause_for_a_stream(tiny):
+    with serving("serve", tiny(), "--tp-size", 2, "--max-total-tokens", 1000) as server:
+        asked = {"model": "", "prompt": PROMPT, "seed": 1, "max_tokens": 400, "logprobs": 0}
+        asked["extra_body"] = {"ignore_eos": True}
+        (alone,) = server.client.completions.create(**asked).choices
+        scheduler = server.scheduler_pid
         (follower,) = children(scheduler)
-        assert os.getpgid(follower) == os.getpgid(scheduler.pid)
+        assert os.getpgid(follower) == scheduler
+        stream = server.client.completions.create(**asked, stream=True)
+        chunks = [next(stream)]
         os.kill(follower, signal.SIGKILL)
-        assert scheduler.wait(10) == 1
-        assert "radixserve: Rank 1 ended with signal 9." in scheduler.stderr.read()
+        scores = [each for chunk in [*chunks, *stream] for each in chunk.choices[0].logprobs.token_logprobs]
+        assert scores == alone.logprobs.token_logprobs
+        assert server.metrics()["restarts_total"] == 1 and gone(scheduler)
+        assert "Rank 1 ended with signal 9." in server.log.read_text()
 
 
 def test_a_follower_that_is_still_starting_ends_with_its_parent():

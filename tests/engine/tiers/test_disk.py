@@ -37,8 +37,10 @@ def ask(llm, tokens=None, **changes):
     return answer.cached_tokens, (answer.token_ids, answer.logprobs)
 
 
-def complete(server, tokens):
-    reply = server.client.completions.create(model="", prompt=tokens, seed=1, logprobs=2, max_tokens=5)
+def complete(server, tokens, **fields):
+    reply = server.client.completions.create(
+        model="", prompt=tokens, seed=1, logprobs=2, max_tokens=5, extra_body=fields
+    )
     return reply.usage.prompt_tokens_details.cached_tokens, reply.choices
 
 
@@ -231,6 +233,7 @@ def test_host_memory_serves_before_the_disk(restart):
     assert ask(llm) == (192, cold)
     usage = llm._scheduler.engine.tier_usage()
     assert usage["host"].read and not usage["disk"].read
+    assert ask(llm, cache_salt="another's") == (0, cold)
     assert llm.flush_cache() and ask(llm) == (0, cold)
 
 

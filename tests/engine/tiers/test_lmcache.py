@@ -25,6 +25,8 @@ def test_two_servers_share_a_prefix_through_lmcache(tiny, tmp_path):
         assert complete(one, prompt()) == (192, cold)
 
         wait_for(lambda: len(files := list(tmp_path.glob("*.data"))) == 6 and files)
+        assert complete(other, prompt(), cache_salt="another's") == (0, cold)
+        wait_for(lambda: len(list(tmp_path.glob("*.data"))) == 9)
         for file in tmp_path.glob("*.data"):
             file.write_bytes(file.read_bytes()[:-3] + b"rot")
         assert complete(other, prompt(1, 250))[0] == 0

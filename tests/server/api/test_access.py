@@ -65,8 +65,9 @@ def test_the_key_guards_every_route_but_two(locked, headers):
 
 def test_both_clients_and_ours_get_in_with_the_key_alone(locked):
     asked = {"model": "m", "messages": [{"role": "user", "content": "hi"}], "max_tokens": 2}
-    with pytest.raises(openai.AuthenticationError, match="invalid_api_key"):
+    with pytest.raises(openai.AuthenticationError, match="API key") as refusal:
         locked.client.chat.completions.create(**asked)
+    assert refusal.value.code == "invalid_api_key"
     assert locked.client.with_options(api_key=KEY).chat.completions.create(**asked).usage.completion_tokens
     with pytest.raises(anthropic.AuthenticationError, match="authentication_error"):
         anthropic.Anthropic(base_url=locked.url, api_key="wrong").messages.create(**asked)
