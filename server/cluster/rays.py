@@ -48,6 +48,7 @@ def connected(address: str | None) -> Iterator[None]:
 def _start() -> None:
     # Any user of this machine could otherwise run code through Ray's ports.
     os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex())
+    os.environ.setdefault("RAY_worker_niceness", "0")  # At Ray's 15, any other process starves a replica.
     # Even with the dashboard and usage reports off, their process starts and asks three clouds for metadata.
     with mock.patch("ray._private.node.Node.start_api_server"):
         ray.init(

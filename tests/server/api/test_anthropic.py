@@ -304,7 +304,7 @@ def test_a_wrong_value_in_any_place_is_answered_or_refused_by_name(agent):
 
 
 def test_open_streams_of_both_protocols_end_in_their_own_error_if_the_scheduler_dies(agent_model):
-    with serving("serve", agent_model) as server, connect(server) as client:
+    with serving("serve", agent_model, "--max-restarts", 0) as server, connect(server) as client:
         messages = client.messages.create(stream=True, **request("z", max_tokens=100_000))
         responses = server.client.responses.create(model="any", input="z", temperature=0, stream=True)
         assert (next(messages).type, next(responses).type) == ("message_start", "response.created")
