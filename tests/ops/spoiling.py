@@ -88,3 +88,6 @@ def check_products(ops, pack, bad):
     assert not got[::2].isfinite().any()
     torch.testing.assert_close(got[1::2], expected[1::2], atol=0 if ops.exact else 1e-4, rtol=0)
     assert torch.equal(run(x, logits), expected)
+    for row, column in enumerate(range(0, 36, 4)):
+        x[row, column] = bad
+    assert not ops.linear(x, pack(14, 40)).isfinite().any()

@@ -26,12 +26,14 @@ struct Int8 {
   static INLINE void prepare(uint32_t* to, const Row& row, int inputs) {
     constexpr float kRounder = 0x1.8p23f;  // leaves round(x) in a sum's low bits
     for (int at = 0; at < inputs; at += kSpan, to += kSpanWords) {
+      // Magnitudes are compared by their bits, in which NaN is largest, so that it reaches the products.
+      const auto larger = [](Vec a, Vec b) { return (Vec)((Words)a > (Words)b ? (Words)a : (Words)b); };
       Vec x[kPerWord], peak = splat(1e-30f);
       UNROLL for (int i = 0; i < kPerWord; ++i) {
         x[i] = row(at + i * kLanes);
-        peak = max(peak, max(x[i], -x[i]));
+        peak = larger(peak, (Vec)((Words)x[i] & 0x7fffffff));
       }
-      peak = across<kGroupWords / 2>(peak, [](Vec a, Vec b) { return max(a, b); });
+      peak = across<kGroupWords / 2>(peak, larger);
       const Vec factor = 127 / peak;
       Words q[kPerWord], sum{};
       UNROLL for (int i = 0; i < kPerWord; ++i) {
