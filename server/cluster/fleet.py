@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
 from time import monotonic
@@ -33,16 +34,17 @@ class Member:
     report: Report
     heard: float
     reachable: bool = True  # False from a failed call to its next report
-    calls: set[asyncio.Timeout] = field(default_factory=set)
+    calls: dict[asyncio.Timeout, float] = field(default_factory=dict)  # with the silence that each bears
 
     @property
     def trouble(self) -> str | None:
         silent = monotonic() - self.heard > SILENT_SECONDS
         return "It does not respond." if silent or not self.reachable else self.report.trouble
 
-    def cut(self) -> None:
-        while self.calls:
-            self.calls.pop().reschedule(0)
+    def cut(self, silence: float = math.inf) -> None:
+        for call in [call for call, patience in self.calls.items() if silence > patience]:
+            del self.calls[call]
+            call.reschedule(0)
 
 
 class Fleet:
@@ -59,9 +61,15 @@ class Fleet:
             raise SchedulerGone(self._closed or NONE_UP)
         return self.members[number]
 
+    def instead_of(self, member: Member, prompt: Prompt) -> Member | None:
+        self.router.up[member.number] = False
+        number = self.router.choose(prompt)
+        self._mark()
+        return None if number is None else self.members[number]
+
     @contextlib.asynccontextmanager
     async def call(
-        self, member: Member, method: str, target: str, body: bytes = b""
+        self, member: Member, method: str, target: str, body: bytes, patience: float = LOST_SECONDS
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """Leaving early closes the connection, and so the replica stops its work."""
         if not self._session:
@@ -73,12 +81,12 @@ class Fleet:
         url = member.report.url + target
         try:
             async with asyncio.timeout(None) as deadline:
-                member.calls.add(deadline)
+                member.calls[deadline] = patience
                 try:
                     async with self._session.request(method, url, data=body, allow_redirects=False) as reply:
                         yield reply
                 finally:
-                    member.calls.discard(deadline)
+                    member.calls.pop(deadline, None)
         except (aiohttp.ClientError, TimeoutError) as error:
             member.reachable = False
             self._mark()
@@ -109,9 +117,8 @@ class Fleet:
             elif report.url:
                 self._seat(report)
         for member in self.members:
-            if monotonic() - member.heard > LOST_SECONDS:
-                member.reachable = False
-                member.cut()
+            member.cut(silence := monotonic() - member.heard)
+            member.reachable &= silence <= LOST_SECONDS
         self._mark()
 
     def close(self, reason: str) -> None:

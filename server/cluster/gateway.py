@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import Counter
 from typing import Any, Self
 
 from fastapi import FastAPI, Request, Response
@@ -12,9 +13,9 @@ from radixserve.server.api.bodies import Fields
 from radixserve.server.api.insight.metrics import CONTENT_TYPE
 from radixserve.server.api.refusal import Refusal
 from radixserve.server.api.routing import LargeBodies, Route
-from radixserve.server.api.transport import STATUSES, json_response
+from radixserve.server.api.transport import STATUSES, json_response, status_and_message
 from radixserve.server.cluster import merging
-from radixserve.server.cluster.fleet import NONE_UP, Fleet, Member, ReplicaLost
+from radixserve.server.cluster.fleet import NONE_UP, SILENT_SECONDS, Fleet, Member, ReplicaLost
 from radixserve.server.cluster.prompts import read_prompt
 from radixserve.server.cluster.relay import Relay
 from radixserve.server.cluster.router import Prompt
@@ -40,8 +41,10 @@ class Unread(Fields):
 def create_gateway(fleet: Fleet, options: ServerOptions) -> FastAPI:
     app = FastAPI(openapi_url=None)  # A replica has the document.
     app.router.route_class, app.state.large_bodies = Route, LargeBodies()
+    errors = Counter[str]()
 
     async def refuse(request: Request, error: Exception) -> Response:
+        errors[str(status_and_message(error)[0])] += 1
         return Refusal(error)
 
     for kind in (HTTPException, *STATUSES, Exception):
@@ -49,7 +52,7 @@ def create_gateway(fleet: Fleet, options: ServerOptions) -> FastAPI:
 
     async def ask(member: Member, method: str, path: str, body: bytes) -> Response | None:
         try:
-            async with fleet.call(member, method, path, body) as reply:
+            async with fleet.call(member, method, path, body, SILENT_SECONDS) as reply:
                 return Response(await reply.read(), reply.status, media_type="application/json")
         except ReplicaLost:
             return None
@@ -92,6 +95,8 @@ def create_gateway(fleet: Fleet, options: ServerOptions) -> FastAPI:
         for number, reply in replies.items():
             if reply.status_code == 200:
                 fleet.router.forget(number)
+        if missed := len(fleet.members) - len(replies):
+            raise SchedulerGone(f"{missed} of the replicas did not answer, and may not be flushed.")
         return _worst(replies)
 
     @app.post("/abort_request")
@@ -100,8 +105,14 @@ def create_gateway(fleet: Fleet, options: ServerOptions) -> FastAPI:
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        text = await asyncio.to_thread(merging.metrics, await states("/metrics"), len(fleet.members))
+        texts = await states("/metrics")
+        text = await asyncio.to_thread(merging.metrics, texts, len(fleet.members), dict(errors))
         return Response(text, media_type=CONTENT_TYPE)
+
+    @app.get("/dashboard")
+    async def dashboard() -> Response:
+        """It needs no key, so it must read no body."""
+        return Relay(fleet, b"", Prompt(), computed=False)
 
     @app.get("/dashboard/data")
     async def dashboard_data() -> Response:

@@ -4,25 +4,28 @@ from collections.abc import Iterator
 from typing import Any
 
 from prometheus_client import Metric, generate_latest
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
-from radixserve.server.api.insight.metrics import PREFIX
+from radixserve.server.api.insight.metrics import HTTP_ERRORS, PREFIX
 from radixserve.server.api.transport import Json
 
 MAX_PICTURES = 8  # More would be too thin to see.
 
 
 class _Labelled(Collector):
-    def __init__(self, texts: dict[int, bytes], replicas: int) -> None:
-        self._texts, self._replicas = texts, replicas
+    def __init__(self, texts: dict[int, bytes], replicas: int, errors: dict[str, int]) -> None:
+        self._texts, self._replicas, self._errors = texts, replicas, errors
 
     def collect(self) -> Iterator[Metric]:
         up = GaugeMetricFamily(f"{PREFIX}replica_up", "Whether it answered", labels=["replica"])
         for number in range(self._replicas):
             up.add_metric([str(number)], number in self._texts)
-        families: dict[str, Metric] = {up.name: up}
+        errors = CounterMetricFamily(PREFIX + HTTP_ERRORS[0], HTTP_ERRORS[1], labels=["status", "replica"])
+        for status, count in self._errors.items():
+            errors.add_metric([status, "gateway"], count)
+        families: dict[str, Metric] = {up.name: up, errors.name: errors}
         for number, text in self._texts.items():
             for own in text_string_to_metric_families(text.decode()):
                 family = families.setdefault(own.name, Metric(own.name, own.documentation, own.type))
@@ -31,8 +34,9 @@ class _Labelled(Collector):
         yield from families.values()
 
 
-def metrics(texts: dict[int, bytes], replicas: int) -> bytes:
-    return generate_latest(_Labelled(texts, replicas))
+def metrics(texts: dict[int, bytes], replicas: int, errors: dict[str, int]) -> bytes:
+    """`errors` are the gateway's own, by status."""
+    return generate_latest(_Labelled(texts, replicas, errors))
 
 
 def dashboard(states: list[Json]) -> Json:

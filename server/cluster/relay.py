@@ -20,8 +20,13 @@ OWN_HEADERS = (b"connection", b"date", b"server", b"transfer-encoding")  # of ea
 EVENT_END = b"\n\n"
 
 
+class _Full(Exception):
+    def __init__(self, spare: Member) -> None:
+        self.spare = spare
+
+
 class Relay(Response):
-    """Until the client has been sent something, a lost replica's request goes to another.
+    """Until the client has been sent something, a lost or full replica's request goes to another.
 
     One that is not `computed` leaves nothing in the cache, so the router does not note its prompt.
     """
@@ -30,10 +35,10 @@ class Relay(Response):
         super().__init__()
         self._fleet, self._body, self._prompt, self._computed = fleet, body, prompt, computed
         self._events = 0  # sent
+        self._passed_on = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # The body has been read, so the only message left to receive is the client's leaving.
-        left = asyncio.ensure_future(receive())
+        left = asyncio.create_task(_leaving(receive))
         relaying = asyncio.create_task(self._relay(scope, send))
         left.add_done_callback(lambda _: relaying.cancel())
         try:
@@ -44,13 +49,15 @@ class Relay(Response):
             relaying.result()
 
     async def _relay(self, scope: Scope, send: Send) -> None:
-        router, attempts = self._fleet.router, 0
+        router, attempts, spare = self._fleet.router, 0, None
         while True:
-            member = self._fleet.choose(self._prompt)
+            member, spare = spare or self._fleet.choose(self._prompt), None
             router.begin(member.number, self._prompt if self._computed else Prompt())
             try:
                 last = await self._attempt(member, scope, send)
                 break
+            except _Full as full:
+                spare = full.spare
             except ReplicaLost as error:
                 if self._events:
                     last = _failure(scope["path"], error, self._events)
@@ -65,6 +72,10 @@ class Relay(Response):
         """Gives the last bytes to send."""
         target = b"?".join(filter(None, [scope["raw_path"], scope["query_string"]])).decode("latin-1")
         async with self._fleet.call(member, scope["method"], target, self._body) as reply:
+            if reply.status == 429 and not self._passed_on:
+                self._passed_on = True
+                if spare := self._fleet.instead_of(member, self._prompt):
+                    raise _Full(spare)
             if reply.content_type != "text/event-stream":
                 content: bytes = await reply.read()
             else:
@@ -80,8 +91,15 @@ class Relay(Response):
         return content
 
 
+async def _leaving(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
 def _head(reply: aiohttp.ClientResponse, member: Member) -> Message:
     headers = [(name.lower(), value) for name, value in reply.raw_headers if name.lower() not in OWN_HEADERS]
+    own = member.report.url.encode()  # A redirect must lead back to the gateway.
+    headers = [(name, value.removeprefix(own)) for name, value in headers]
     headers.append((REPLICA_HEADER, b"%d" % member.number))
     return {"type": "http.response.start", "status": reply.status, "headers": headers}
 

@@ -12,6 +12,7 @@ from radixserve.scheduler.stats import BOUNDS
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 PREFIX = "radixserve_"
+HTTP_ERRORS = "http_errors_total", "Replies with an error's status"
 COUNTS = {
     "prompt_tokens": "Tokens in the prompts of admitted requests",
     "computed_tokens": "Prompt tokens computed",
@@ -55,7 +56,7 @@ class _Figures(Collector):
     def collect(self) -> Iterator[Metric]:
         now = self._now
         yield CounterMetricFamily(f"{PREFIX}restarts", "Schedulers that replaced another", self._restarts)
-        yield _labelled("http_errors_total", "Replies with an error's status", "status", self._errors)
+        yield _labelled(*HTTP_ERRORS, "status", self._errors)
         yield _labelled(
             "requests", "Open requests", "state", {"running": now.running, "waiting": now.waiting}
         )

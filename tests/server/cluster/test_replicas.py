@@ -51,7 +51,7 @@ def family(pid):
 
 
 def wait_until_gone(pids):
-    wait_for(lambda: not pids & dict(stats()).keys(), seconds=60)
+    wait_for(lambda: not pids & dict(stats()).keys(), seconds=30)
 
 
 def call(server, path, body=None, key=KEY):
@@ -91,12 +91,13 @@ def samples(server, name, **labels):
     with call(server, "/metrics") as response:
         families = list(text_string_to_metric_families(response.read().decode()))
     found = (each for family in families for each in family.samples if each.name == f"radixserve_{name}")
-    return {int(s.labels["replica"]): s.value for s in found if labels.items() <= s.labels.items()}
+    return {s.labels["replica"]: s.value for s in found if labels.items() <= s.labels.items()}
 
 
 @pytest.fixture(scope="module")
 def server(scripted):
-    with serving("serve", scripted, "--dp-size", 2, "--max-total-tokens", POOL, "--api-key", KEY) as server:
+    flags = "--max-total-tokens", POOL, "--max-queued-requests", 0, "--max-running-requests", 16
+    with serving("serve", scripted, "--dp-size", 2, "--api-key", KEY, *flags) as server:
         yield server
         processes = family(server.process.pid)
         server.process.terminate()
@@ -124,6 +125,9 @@ def test_refusals_are_those_of_one_server(server):
     assert call(server, "/health", key="").status == call(server, "/dashboard", key="").status == 200
     assert call(server, "/nowhere").status == 404 and call(server, "/v1/completions").status == 405
     assert call(server, "/v1/completions", b" " * (33 << 20)).status == 413
+    assert samples(server, "http_errors_total", status="413") == {"gateway": 1}
+    with call(server, "/metrics/") as redirected:
+        assert (redirected.status, redirected.url) == (200, f"{server.url}/metrics")
     assert get(server, "/v1/completions", {"prompt": [10**12]})["error"]["param"] == "prompt"
     assert get(server, "/v1/messages", b"{")["type"] == "error"
     url = get(server, "/server_info")["internal_states"][0]["url"]
@@ -162,7 +166,7 @@ def test_flushing_aborting_and_figures_cover_all_replicas(server):
     aborted = sum(samples(server, "finished_requests_total", reason="abort").values())
     with endless(server, "y") as one, endless(server, "z") as other:
         assert {replica_of(one), replica_of(other)} == {0, 1}
-        assert samples(server, "requests", state="running") == {0: 1, 1: 1}
+        assert samples(server, "requests", state="running") == {"0": 1, "1": 1}
         state = get(server, "/dashboard/data")
         assert state["running"] == 2 and state["pools"]["full"]["capacity"] == 2 * POOL
         one.close()
@@ -175,6 +179,14 @@ def test_flushing_aborting_and_figures_cover_all_replicas(server):
     info = get(server, "/server_info")
     assert (info["dp_size"], len(info["internal_states"]), info["api_key"]) == (2, 2, None)
     assert get(server, "/health_generate") == {"status": "ok", "replicas": 2, "serving": 2}
+
+
+def test_a_full_replica_leaves_a_request_to_another(server):
+    flush(server)
+    crowd = {"prompt": "z", "n": 16, "max_tokens": 16_000, "prompt_cache_key": "k", **ENDLESS}
+    with call(server, "/v1/completions", crowd) as first, call(server, "/v1/completions", crowd) as second:
+        assert (first.status, second.status) == (200, 200) and replica_of(first) != replica_of(second)
+        assert call(server, "/v1/completions", crowd).status == 429
 
 
 def test_two_replicas_hit_as_often_as_one_server_with_both_pools(server, scripted):
@@ -206,7 +218,8 @@ def test_a_killed_replica_fails_only_its_streams_and_comes_back(server):
         assert replica_of(spared) != doomed
         os.kill(pid, signal.SIGSTOP)  # so that it holds the next request unanswered
         whole = pool.submit(complete, server, "x", prompt_cache_key="doomed")
-        wait_for(lambda: get(server, "/health")["serving"] == 1)
+        assert samples(server, "replica_up") == {str(doomed): 0, str(1 - doomed): 1}
+        assert get(server, "/health")["serving"] == 1 and call(server, "/flush_cache", b"").status == 503
         os.kill(pid, signal.SIGKILL)
         assert whole.result()[0] != doomed
         call(server, "/abort_request", {"abort_all": True})
