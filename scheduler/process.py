@@ -1,13 +1,11 @@
 """The scheduler as a process: `python -m radixserve.scheduler.process`, with a Launch on standard input."""
 
-import fcntl
 import gc
 import logging
 import os
-import select
-import signal
 import sys
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -15,6 +13,7 @@ from typing import Any
 import zmq
 from msgspec import Struct, json, msgpack
 
+from radixserve.engine.lifeline import die_with_parent
 from radixserve.errors import LoadError
 from radixserve.scheduler import vitals
 from radixserve.scheduler.messages import Command, Failed, Quit, Ready, Reply
@@ -66,24 +65,18 @@ def serve(scheduler: Scheduler, socket: zmq.Socket[bytes], counters: "memoryview
             socket.send(msgpack.encode(replies))
 
 
-def _live_with_parent(counters: "memoryview[int]") -> None:
-    """The parent holds our standard input open, so it closes however the parent dies.
-
-    The kernel then kills our process group, even if we are stuck in native code that holds the GIL.
-    """
-    fcntl.fcntl(sys.stdin, fcntl.F_SETOWN, -os.getpid())
-    fcntl.fcntl(sys.stdin, fcntl.F_SETSIG, signal.SIGKILL)
-    fcntl.fcntl(sys.stdin, fcntl.F_SETFL, os.O_ASYNC)
-    while not select.select([sys.stdin], [], [], PULSE_MS / 1000)[0]:
+def _pulse(counters: "memoryview[int]") -> None:
+    while True:
+        time.sleep(PULSE_MS / 1000)
         counters[vitals.PULSES] += 1
-    os.killpg(os.getpid(), signal.SIGKILL)  # It had closed before we asked.
 
 
 def main(start: Start | None = None) -> None:
     """A benchmark may `start` a scheduler of its own."""
     launch = json.decode(sys.stdin.buffer.readline(), type=Launch)
     counters = vitals.counters(launch.vitals)
-    threading.Thread(target=_live_with_parent, args=[counters], daemon=True).start()
+    die_with_parent(-os.getpid())
+    threading.Thread(target=_pulse, args=[counters], daemon=True).start()
     configure_logging()
     never_block(socket := zmq.Context().socket(zmq.PAIR))
     socket.connect(launch.address)

@@ -4,12 +4,12 @@ import contextlib
 import logging
 import os
 import secrets
-import signal
 import sys
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
+from radixserve.engine.lifeline import take_along
 from radixserve.errors import load_errors
 from radixserve.ops import host
 from radixserve.server.cluster.shares import Resources
@@ -31,18 +31,30 @@ OBJECT_STORE_BYTES = 80 << 20  # about the least that Ray takes; requests do not
 @contextlib.contextmanager
 def connected(address: str | None) -> Iterator[None]:
     """To the cluster at `address`, or else to one of our own, which ends with this process."""
-    on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
-        if address:
-            with load_errors(f"Cannot join the Ray cluster at {address}. Run this on one of its nodes"):
-                ray.init(address, logging_level=logging.ERROR)
-        else:
-            with load_errors("Cannot start Ray"):
-                _start()
-        signal.signal(signal.SIGTERM, on_sigterm)  # Ray has put its own there.
+        with mock.patch("ray._private.utils.set_sigterm_handler"):  # Ours must stay.
+            if address:
+                with load_errors(f"Cannot join the Ray cluster at {address}. Run this on one of its nodes"):
+                    ray.init(address, logging_level=logging.ERROR)
+            else:
+                with load_errors("Cannot start Ray"), _taking_children_along():
+                    _start()
         yield
     finally:
         ray.shutdown()
+
+
+@contextlib.contextmanager
+def _taking_children_along() -> Iterator[None]:
+    """Ray's agents would outlive a sudden end by a minute, trying to report it."""
+    import psutil  # Ray brings it.
+
+    try:
+        yield
+    finally:
+        for child in psutil.Process().children(recursive=True):
+            with contextlib.suppress(ProcessLookupError):
+                take_along(child.pid)
 
 
 def _start() -> None:

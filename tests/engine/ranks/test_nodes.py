@@ -126,7 +126,8 @@ def test_a_killed_rank_is_a_pause_for_a_stream(tiny):
         assert "Rank 1 ended with signal 9." in server.log.read_text()
 
 
-def test_a_follower_that_is_still_starting_ends_with_its_parent():
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_follower_that_is_starting_or_frozen_ends_with_its_parent(frozen):
     script = (
         "import time; from radixserve.engine.ranks.processes import *; "
         "started = start_followers(EngineOptions(tp_size=2), ('127.0.0.1', 0)); "
@@ -135,4 +136,7 @@ def test_a_follower_that_is_still_starting_ends_with_its_parent():
     with running(sys.executable, "-c", script) as parent:
         follower = int(parent.stdout.readline())
         assert not gone(follower)
+        if frozen:
+            wait_for(lambda: "libtorch" in Path(f"/proc/{follower}/maps").read_text())
+            os.kill(follower, signal.SIGSTOP)
     wait_for(lambda: gone(follower), seconds=10)
