@@ -45,13 +45,16 @@ class Penalties:
         self._until_stops = settings.min_tokens
         self._always_banned = set(banned)
         self._banned = {*banned, *(settings.stop_ids if settings.min_tokens else ())}
-        seen = list(set(settings.prompt)) if settings.repetition_penalty != 1 else []
-        changes = np.zeros(len(seen), CHANGE)
-        changes["token"], changes["penalty"] = seen, settings.repetition_penalty
+        seen = set(settings.prompt if settings.repetition_penalty != 1 else ())
+        tokens = [*seen, *(settings.logit_bias.keys() - seen)]
+        changes = np.zeros(len(tokens), CHANGE)
+        changes["token"], changes["penalty"] = tokens, 1
+        changes["penalty"][: len(seen)] = settings.repetition_penalty
+        changes["offset"] = [settings.logit_bias.get(token, 0) for token in tokens]
         self.changes = bytearray(changes.tobytes())
-        self._places = dict(zip(seen, range(0, len(self.changes), _CHANGE.size), strict=True))
-        self._prompt_end = len(self.changes)
-        for token in (*settings.logit_bias, *self._banned):
+        self._places = dict(zip(tokens, range(0, len(self.changes), _CHANGE.size), strict=True))
+        self._prompt_end = len(seen) * _CHANGE.size
+        for token in self._banned:
             self._write(token)
         for token in output:
             self.take(token)

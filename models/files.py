@@ -28,7 +28,7 @@ def fetch_weights(model: str, metadata: Path) -> list[Path]:
     if not isinstance(index, dict) or not all(isinstance(name, str) for name in index.values()):
         raise LoadError(f"weight_map in {metadata / WEIGHTS_INDEX} must give each tensor's file by name.")
     names = sorted(set(index.values())) or [WEIGHTS]
-    folder = _fetch(model, names)
+    folder = _fetch(model, names, revision=metadata.name)  # The hub may have moved on since.
     if missing := [name for name in names if not (folder / name).is_file()]:
         if not index and any(folder.glob("model*-of-*.safetensors")):
             raise LoadError(f"{model} has shards, but lacks {WEIGHTS_INDEX}, which lists them. Download it.")
@@ -75,8 +75,10 @@ def text_name(name: str) -> str:
     return name.replace("language_model.", "", 1)
 
 
-def _fetch(model: str, patterns: list[str]) -> Path:
+def _fetch(model: str, patterns: list[str], revision: str | None = None) -> Path:
     if (folder := Path(model).expanduser()).is_dir():
         return folder
     with load_errors(f"{model} is not a folder, and the hub did not give it"):
-        return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        return Path(
+            snapshot_download(model, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"])
+        )

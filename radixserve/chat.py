@@ -69,7 +69,7 @@ def main(words: list[str]) -> None:
     args, console = parser.parse_args(words), Console(highlight=False)
     url = args.url.rstrip("/").removesuffix("/v1") + "/v1/chat/completions"
     headers = {"Content-Type": "application/json"}
-    if key := args.api_key or os.environ.get("RADIXSERVE_API_KEY"):
+    if key := args.api_key or os.environ.get("RADIXSERVE_API_KEY", "").strip():
         headers["Authorization"] = f"Bearer {key}"
     history = [{"role": "system", "content": args.system}] if args.system else []
     while True:

@@ -41,6 +41,13 @@ class Generate(Struct, tag=True):
     boundaries: list[int] = []  # lengths at which later prompts are likely to part from this one
     pins: dict[int, float] = {}  # lengths of prefixes to keep, and for how many seconds
 
+    @property
+    def weight(self) -> int:
+        """The memory that it takes before it has any output, as a number of prompt tokens."""
+        scored = len(self.prompt) - self.score_from if self.score_prompt else 0
+        tokens = len(self.prompt) + len(self.stop_ids) + scored * (self.top_logprobs or 0)
+        return tokens + 4 * len(self.logit_bias) + len(self.grammar or "") // 32
+
 
 class Abort(Struct, tag=True):
     id: int

@@ -45,6 +45,8 @@ class Child:
             self._plain_socket: zmq.Socket[bytes] = zmq.Socket.shadow(self._socket.underlying)
             stack.callback(os.close, descriptor := vitals.new_descriptor())
             self._counters = vitals.counters(descriptor)
+            with load_errors("The model's path and all flags must be in UTF-8"):
+                launch = json.encode(Launch(address, descriptor, model, str(folder), options))
             self._process = Popen(
                 [sys.executable, "-P", "-m", module],
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},  # It imports just what we would.
@@ -55,8 +57,7 @@ class Child:
             )
             assert self._process.stdin
             stack.enter_context(self._process.stdin)
-            self._process.stdin.write(json.encode(Launch(address, descriptor, model, str(folder), options)))
-            self._process.stdin.write(b"\n")
+            self._process.stdin.write(launch + b"\n")
             self._resources = stack.pop_all()
         self._killed = False
         self._examined, self._signs, self._turns = monotonic(), (0, b""), 0

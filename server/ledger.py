@@ -66,7 +66,7 @@ class Ledger:
 
     def __init__(self) -> None:
         self.tickets: dict[int, Ticket] = {}
-        self.prompt_tokens = 0
+        self.weight = 0
         self._held: dict[int, Ticket] = {}  # those that can be sent
         self._paused: dict[Inbox, list[Ticket]] = {}
         self._suspects: dict[int, Ticket] = {}
@@ -80,13 +80,13 @@ class Ledger:
     def open(self, requests: Sequence[Generate], inbox: Inbox) -> None:
         for request in requests:
             self.tickets[request.id] = self._held[request.id] = Ticket(request, inbox)
-            self.prompt_tokens += len(request.prompt)
+            self.weight += request.weight
 
     def close(self, request_id: int) -> None:
         """Forget a request, and stop its work. Nothing happens if it has ended."""
         if not (ticket := self.tickets.pop(request_id, None)):
             return
-        self.prompt_tokens -= len(ticket.request.prompt)
+        self.weight -= ticket.request.weight
         self._held.pop(request_id, None)
         self._acquit(ticket)
         if ticket.sent_at is not None:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncGenerator, Callable, Sequence
 from time import monotonic
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from radixserve.errors import LoadError
 from radixserve.scheduler.messages import Command, Output, Ready
@@ -18,8 +18,10 @@ if TYPE_CHECKING:  # It imports transformers, which must wait until the schedule
 
 log = logging.getLogger(__name__)
 
-MAX_OPEN_TOKENS = 2**25  # in the prompts of all open requests
+MAX_OPEN_TOKENS = 2**25  # the weight of all open requests
+MANY_SCORES = 512
 STEADY_SECONDS = 600  # A scheduler that has served so long ends a row of restarts.
+RELOAD_FACTOR = 3  # A restart may take so many times the first load, or else the watchdog's timeout.
 
 R = TypeVar("R")
 
@@ -32,10 +34,27 @@ class Overloaded(Exception):
     """There is no room for a request now."""
 
 
+async def with_scores(count: int, work: Callable[..., R], *arguments: Any) -> R:
+    """Work on many tokens' log-probabilities takes seconds, so it goes to a thread."""
+    return await asyncio.to_thread(work, *arguments) if count > MANY_SCORES else work(*arguments)
+
+
+def _advance(unfinished: dict[int, "Generation"], outputs: list[Output]) -> tuple[list[Completion], set[int]]:
+    """The new parts, and the requests that they end."""
+    parts, ended = [], set()
+    for output in outputs:
+        if output.id in unfinished and output.id not in ended:
+            parts.append(part := unfinished[output.id].advance(output))
+            if part.finish_reason:
+                ended.add(output.id)
+    return parts, ended
+
+
 class SchedulerLink:
     def __init__(self, start: Callable[[], Child], options: ServerOptions) -> None:
         self._start, self._options = start, options
-        self._child = start()
+        self._child, self._began = start(), monotonic()
+        self._reload_seconds = options.watchdog_timeout
         self._ledger = Ledger()
         self._questions: dict[int, Inbox] = {}
         self._pool_slots = 0  # of the scheduler, while there is one
@@ -60,12 +79,13 @@ class SchedulerLink:
         queue = self._options.max_queued_requests
         if self.open_requests >= self._options.max_running_requests + queue:
             raise Overloaded(f"The queue is full (--max-queued-requests is {queue:,}). Try again shortly.")
-        if self._ledger.prompt_tokens >= MAX_OPEN_TOKENS:
+        if self._ledger.weight >= MAX_OPEN_TOKENS:
             raise Overloaded(f"Open requests hold over {MAX_OPEN_TOKENS:,} tokens. Try again shortly.")
 
     def wait_until_ready(self) -> Ready:
         while not (ready := self._child.loaded(POLL_MS)):
             pass
+        self._reload_seconds = max(self._reload_seconds, RELOAD_FACTOR * (monotonic() - self._began))
         self._pool_slots = ready.pool_slots
         return ready
 
@@ -113,14 +133,12 @@ class SchedulerLink:
             self._send()
             yield []
             while unfinished:
-                parts = []
-                for output in await inbox.take():
-                    if not (isinstance(output, Output) and output.id in unfinished):
-                        continue
-                    parts.append(part := unfinished[output.id].advance(output))
-                    if part.finish_reason:
-                        del unfinished[output.id]
-                        self._ledger.close(output.id)
+                outputs = [reply for reply in await inbox.take() if isinstance(reply, Output)]
+                scores = sum(len(output.scores) + len(output.prompt_scores) for output in outputs)
+                parts, ended = await with_scores(scores, _advance, unfinished, outputs)
+                for request_id in ended:
+                    del unfinished[request_id]
+                    self._ledger.close(request_id)
                 self._ledger.unpause(inbox)
                 self._send()
                 yield parts
@@ -167,8 +185,10 @@ class SchedulerLink:
             inbox.fail(SchedulerGone(self._down))
         await asyncio.to_thread(self._child.wait)  # Its successor needs the memory.
         try:
-            self._child = self._start()
+            self._child, self._began = self._start(), monotonic()
             while not (ready := self._child.loaded(0)):
+                if monotonic() - self._began > self._reload_seconds:
+                    return f"Loading the model again took over {self._reload_seconds:.0f} seconds."
                 await asyncio.sleep(POLL_MS / 1000)
         except (LoadError, OSError) as error:
             return str(error)

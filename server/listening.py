@@ -52,6 +52,7 @@ class Listener:
         config = configure(app)
         gc.freeze()
         with _port_errors(self._options):
+            _reuse(self._socket)
             self._socket.listen(BACKLOG)
         host, port = self._socket.getsockname()[:2]
         url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
@@ -65,7 +66,11 @@ def listening(options: ServerOptions) -> Iterator[Listener]:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with new_socket(options.host) as bound:
         with _port_errors(options):
-            bound.bind((options.host, options.port))
+            try:
+                bound.bind((options.host, options.port))  # With SO_REUSEADDR, so could another as we load.
+            except OSError:
+                _reuse(bound)  # for the closed connections of a run before
+                bound.bind((options.host, options.port))
         yield Listener(options, bound)
 
 
@@ -76,7 +81,6 @@ def new_socket(host: str) -> Iterator[socket.socket]:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     # Naming the protocol makes asyncio turn off Nagle's delay on each connection.
     with socket.socket(family, proto=socket.IPPROTO_TCP) as bound:
-        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, DEAF_SECONDS * 1000)
         yield bound
 
@@ -91,6 +95,10 @@ def configure(app: ASGIApp) -> uvicorn.Config:
         backlog=BACKLOG,
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
     )
+
+
+def _reuse(bound: socket.socket) -> None:
+    bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
 
 
 def _port_errors(options: ServerOptions) -> contextlib.AbstractContextManager[None]:

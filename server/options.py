@@ -8,6 +8,8 @@ from radixserve.errors import LoadError
 from radixserve.scheduler.options import Options
 from radixserve.server.text.formats.names import CALL_PARSERS, REASONING_PARSERS
 
+KEY_VARIABLE = "RADIXSERVE_API_KEY"
+
 
 @dataclass(frozen=True, kw_only=True)
 class TextOptions(Options):
@@ -41,9 +43,11 @@ class ServerOptions(TextOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.api_key == "":  # An unset shell variable must not leave a server open.
-            raise LoadError("--api-key is empty. Give a key, or leave it out.")
+        if self.key == "":  # An unset shell variable must not leave a server open.
+            source = KEY_VARIABLE if self.api_key is None else "--api-key"
+            raise LoadError(f"{source} is empty. Give a key, or leave it out.")
 
     @property
     def key(self) -> str | None:
-        return self.api_key or os.environ.get("RADIXSERVE_API_KEY") or None
+        given = os.environ.get(KEY_VARIABLE) if self.api_key is None else self.api_key
+        return given and given.strip()  # One read from a file ends in a newline, which no header can.

@@ -15,7 +15,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from radixserve.errors import RequestError, RequestFailed
-from radixserve.server.link import Overloaded, SchedulerGone
+from radixserve.server.link import Overloaded, SchedulerGone, with_scores
 from radixserve.server.text.completion import Completion, join_parts
 
 log = logging.getLogger(__name__)
@@ -81,6 +81,10 @@ class Writer(ABC):
         return error_json(error)
 
 
+def _scores(parts: list[Completion]) -> int:
+    return sum(len(part.logprobs) for part in parts if part.logprobs)
+
+
 class AnswerResponse(Response):
     """Generates while it sends, whole or as server-sent events.
 
@@ -107,32 +111,39 @@ class AnswerResponse(Response):
         async with contextlib.aclosing(self._parts):
             await anext(self._parts)  # It may find no room.
             if not self._writer.stream:
-                answers = join_parts([part async for parts in self._parts for part in parts])
-                return await json_response(self._writer.whole(answers))(scope, receive, send)
+                parts = [part async for parts in self._parts for part in parts]
+                whole = await with_scores(_scores(parts), self._whole, parts)
+                return await whole(scope, receive, send)
             first = await anext(self._parts) if self._may_be_refused else []
             headers = [
                 (b"content-type", b"text/event-stream; charset=utf-8"),
                 (b"cache-control", b"no-cache"),
             ]
             await send({"type": "http.response.start", "status": 200, "headers": headers})
-            async for events in self._events(first):
-                if body := b"".join(map(self._framed, events)):
+            async for body in self._events(first):
+                if body:
                     await send({"type": "http.response.body", "body": body, "more_body": True})
             await send(
                 {"type": "http.response.body", "body": b"data: [DONE]\n\n" * (not self._writer.named_events)}
             )
 
+    def _whole(self, parts: list[Completion]) -> Response:
+        return json_response(self._writer.whole(join_parts(parts)))
+
+    def _written(self, parts: list[Completion]) -> bytes:
+        return b"".join(self._framed(event) for part in parts for event in self._writer.events(part))
+
     def _framed(self, event: Json) -> bytes:
         data = b"data: %b\n\n" % json.encode(event)
         return b"event: %b\n%b" % (event["type"].encode(), data) if self._writer.named_events else data
 
-    async def _events(self, first: list[Completion]) -> AsyncIterator[list[Json]]:
+    async def _events(self, first: list[Completion]) -> AsyncIterator[bytes]:
         """Those that are ready together go in one write, which costs more than making an event."""
         try:
-            yield [event for part in first for event in self._writer.events(part)]
+            yield await with_scores(_scores(first), self._written, first)
             async for parts in self._parts:
-                yield [event for part in parts for event in self._writer.events(part)]
-            yield self._writer.closing()
+                yield await with_scores(_scores(parts), self._written, parts)
+            yield b"".join(map(self._framed, self._writer.closing()))
         except Exception as error:
             log_if_unforeseen(error)
-            yield [self._writer.failure(error)]
+            yield self._framed(self._writer.failure(error))

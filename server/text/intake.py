@@ -3,7 +3,7 @@
 import itertools
 import math
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from radixserve.errors import RequestError
@@ -42,12 +42,6 @@ def _listed(value: Any) -> Any:
 def _pins(whole: list[int], seconds: float | None, marked: dict[int, float]) -> dict[int, float]:
     longer = {length: max(float(seconds), marked.get(length, 0)) for length in whole} if seconds else {}
     return {length: kept for length, kept in (marked | longer).items() if length}
-
-
-def _weight(ids: list[int], params: SamplingParams, score_from: int | None = None) -> int:
-    """The tokens that a prompt's answers hold before they have any of their own."""
-    scored = len(ids) - (score_from or 0) if params.echo or score_from is not None else 0
-    return (len(ids) + scored * (params.logprobs or 0)) * params.n
 
 
 class Intake:
@@ -92,12 +86,12 @@ class Intake:
                     f"logprob_start_len is past the prompt's {len(ids):,} tokens.", "logprob_start_len"
                 )
             echo = self._text(prompt, ids) if params.echo else None
-            total += _weight(ids, params, score_from)
-            for request in self._requests(ids, params, stream, "prompt", total):
+            for request in self._requests(ids, params, stream, "prompt"):
                 request.grammar = grammar
                 request.pins = _pins([len(ids) - 1], params.cache_ttl, {})
                 if score_from is not None:
                     request.score_prompt, request.score_from = True, score_from
+                self._check_weight(total := total + request.weight, "prompt")
                 generations.append(
                     Generation(request, len(generations), params, self.tokenizer, echo=echo, chat=False)
                 )
@@ -113,18 +107,19 @@ class Intake:
             text = template.render(chat)
             ids = self._token_ids(text, "messages")
             layout = template.layout(chat, text)
-            requests = self._requests(ids, params, stream, "messages", total := total + _weight(ids, params))
+            requests = self._requests(ids, params, stream, "messages")
             grammar = self._grammars.chat(chat, layout, params)
-            first = requests[0]  # It computes the prompt for the other choices.
+            first = next(requests)  # It computes the prompt for the other choices.
             if self._wants_boundaries:
                 first.boundaries = boundaries(self.tokenizer, chat, text, ids)
             whole = [*first.boundaries, len(ids) - 1]
             first.pins = _pins(
                 whole, params.cache_ttl, pins.marked(Places(self.tokenizer, chat, text), whole)
             )
-            for request in requests:
+            for request in itertools.chain([first], requests):
                 parser = layout.parser(chat) if parse else None
                 request.grammar = grammar
+                self._check_weight(total := total + request.weight, "messages")
                 # As with a stop string, only we can see a call too many, and end the request there.
                 request.stream |= bool(parser and chat.callable and not chat.parallel_tool_calls)
                 echo = text if params.echo else None
@@ -167,18 +162,20 @@ class Intake:
         self.check_ids(params.logit_bias or (), "logit_bias")
         self.check_ids(params.stop_token_ids, "stop_token_ids")
 
-    def _requests(
-        self, ids: list[int], params: SamplingParams, stream: bool, field: str, total: int
-    ) -> list[Generate]:
-        """One for each choice. `total` counts the tokens of all choices so far, with these."""
+    def _check_weight(self, total: int, field: str) -> None:
         if total > self._max_request_tokens:
             raise RequestError(
-                f"The prompts, times n, have over {self._max_request_tokens:,} tokens, with the alternatives "
-                "that logprobs lists for them. Send fewer.",
+                f"The prompts, times n, have over {self._max_request_tokens:,} tokens, counting each one's "
+                "logit_bias, grammar and the alternatives that logprobs lists for it. Send fewer.",
                 field,
             )
+
+    def _requests(
+        self, ids: list[int], params: SamplingParams, stream: bool, field: str
+    ) -> Iterator[Generate]:
+        """One for each choice."""
         max_tokens = self._max_tokens(len(ids), params.max_tokens, field)
-        return [self._request(ids, max_tokens, params, choice, stream) for choice in range(params.n)]
+        return (self._request(ids, max_tokens, params, choice, stream) for choice in range(params.n))
 
     def _request(
         self, ids: list[int], max_tokens: int, params: SamplingParams, choice: int, stream: bool

@@ -16,7 +16,7 @@ from radixserve.scheduler.scheduler import Scheduler
 CRASH, RAISE, HANG, SLOW, GRAB, HURRY = "!#@%^_"
 STEP_SECONDS, SLOW_SECONDS = 0.005, 4.5
 SLOTS = 2**18
-REFUSAL = "refuse-to-load"  # in the model's folder
+REFUSAL, DELAY = "refuse-to-load", "wait-to-load"  # files in the model's folder
 
 
 def answer(prompt, length):
@@ -55,6 +55,8 @@ class Engine:
 
 
 def start(model, folder, options):
+    while (Path(folder) / DELAY).exists():
+        time.sleep(0.1)
     with contextlib.suppress(FileNotFoundError):
         raise LoadError((Path(folder) / REFUSAL).read_text())
     return Scheduler(Engine(), RadixCache(SLOTS), ["full"], options), Ready(261, 2**17, 2**17, SLOTS, [])

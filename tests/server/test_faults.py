@@ -99,6 +99,15 @@ def test_a_hung_step_ends_at_the_watchdog_and_restarts_run_out(scripted, tmp_pat
         assert "A step took over 2 seconds" in (log := server.log.read_text()) and "Traceback" not in log
 
 
+def test_a_restart_that_never_ends_counts_as_failed(scripted, tmp_path):
+    model = shutil.copytree(scripted, tmp_path / "model")
+    with serve(model, "--watchdog-timeout", 1, "--max-restarts", 1) as server:
+        (model / faulty.DELAY).touch()
+        status, message = whole(server, faulty.CRASH)
+        assert status == 503 and "Loading the model again took over" in message
+        assert server.process.wait(30) == 1
+
+
 def test_sigterm_refuses_new_work_and_lets_requests_finish_until_the_deadline(scripted):
     with serve(scripted, "--drain-timeout", 4) as server:
         scheduler, streams = server.scheduler_pid, [stream(server, "a" * i, 100) for i in (1, 2, 3)]

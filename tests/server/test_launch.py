@@ -12,6 +12,7 @@ import openai
 import pytest
 
 from radixserve.ops import host
+from radixserve.server.listening import listening
 from radixserve.server.options import ServerOptions
 from tests.checkpoints import SMOLLM
 from tests.servers import command, running, serving, wait_for
@@ -87,15 +88,19 @@ def test_requests_that_cannot_finish_are_told_why(scripted, victim, signum, caus
         assert "Traceback" not in server.log.read_text()
 
 
-def test_a_failure_to_start_is_one_line(tmp_path):
+def test_a_failure_to_start_is_one_line(tmp_path, monkeypatch):
     (tmp_path / "config.json").write_text('{"architectures": ["BertModel"]}')
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        for port, cause in (
-            (taken.getsockname()[1], "Address already in use"),
-            (0, "BertModel is not supported"),
+    (latin := tmp_path / os.fsdecode(b"mod\xe8le")).symlink_to(tmp_path)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    with socket.create_server(("127.0.0.1", 0)) as taken, listening(ServerOptions(port=0)) as loading:
+        for folder, port, cause in (
+            (tmp_path, taken.getsockname()[1], "Address already in use"),
+            (tmp_path, loading._socket.getsockname()[1], "Address already in use"),
+            (tmp_path, 0, "BertModel is not supported"),
+            (latin, 0, "must be in UTF-8"),
         ):
             result = subprocess.run(
-                command("serve", tmp_path, "--port", port), capture_output=True, text=True, timeout=120
+                command("serve", folder, "--port", port), capture_output=True, text=True, timeout=120
             )
             (line,) = result.stderr.splitlines()
             assert result.returncode == 1 and cause in line

@@ -53,7 +53,7 @@ def test_only_the_culprit_fails_and_all_others_get_their_very_tokens(seed, monke
                 failed.add(i)
             ledger.unpause(inboxes[i])
     assert isinstance(inboxes[culprit.id]._error, RequestFailed) and failed <= {culprit.id}
-    assert 3 <= crashes <= 5 and ledger.prompt_tokens == 0
+    assert 3 <= crashes <= 5 and ledger.weight == 0
     for request in requests:
         if request is not culprit:
             assert [token for output in got[request.id] for token in output.tokens] == answer(request)

@@ -136,6 +136,12 @@ PAST_A_LIMIT = {
     "prompts": (lambda: text(prompt=["a"] * 3000), 400, "2,048"),
     "tokens": (lambda: text(prompt="a" * 10**4, n=1000), 400, "4,194,304"),
     "scores": (lambda: text(prompt="a" * 10**4, n=100, echo=True, logprobs=20), 400, "4,194,304"),
+    "biases": (
+        lambda: text(n=2048, logit_bias=dict.fromkeys(range(261), 1), stop_token_ids=[1] * 1024),
+        400,
+        "4,194,304",
+    ),
+    "grammars": (lambda: text(n=2048, json_schema={"const": "a" * 10**5}), 400, "4,194,304"),
     "schema": (lambda: text(json_schema={"enum": list(map(str, range(10**5)))}), 400, "262,144"),
 }
 

@@ -27,7 +27,7 @@ RIGHT = {"Authorization": f"Bearer {KEY}"}
 @pytest.fixture(scope="module")
 def locked(agent_model):
     flags = "--allowed-origins", f"{ORIGIN}, https://other.example", "--context-length", 256
-    with serving("serve", agent_model, *flags, env=os.environ | {"RADIXSERVE_API_KEY": KEY}) as server:
+    with serving("serve", agent_model, *flags, env=os.environ | {"RADIXSERVE_API_KEY": f"{KEY}\n"}) as server:
         yield server
         assert KEY not in (log := server.log.read_text()) and "Traceback" not in log, log
 
@@ -83,8 +83,15 @@ def test_a_key_from_the_flag_is_not_shown_either(scripted):
         assert call(server, "GET", "/server_info", {})[0] == 401
         status, _, info = call(server, "GET", "/server_info", RIGHT)
         assert status == 200 and KEY not in info.decode() + server.log.read_text()
+
+
+@pytest.mark.parametrize("empty", ["", " \n"])
+def test_an_empty_key_does_not_leave_the_server_open(monkeypatch, empty):
     with pytest.raises(LoadError, match="--api-key is empty"):
-        ServerOptions(api_key="")
+        ServerOptions(api_key=empty)
+    monkeypatch.setenv("RADIXSERVE_API_KEY", empty)
+    with pytest.raises(LoadError, match="RADIXSERVE_API_KEY is empty"):
+        ServerOptions()
 
 
 def test_cors_is_off_unless_asked_for(locked, server):
