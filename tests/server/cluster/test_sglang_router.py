@@ -29,7 +29,7 @@ def healthy_workers(url):
 
 def test_its_cache_aware_policy_keeps_conversations_on_their_workers(scripted):
     with contextlib.ExitStack() as stack:
-        flags = "serve", scripted, "--threads", 1, "--max-total-tokens", 4096
+        flags = "serve", scripted, "--threads", 1, "--max-total-tokens", 65_536
         with ThreadPoolExecutor(2) as pool:
             workers = list(pool.map(stack.enter_context, [serving(*flags), serving(*flags)]))
         port, metrics_port = free_ports(2)
@@ -47,10 +47,13 @@ def test_its_cache_aware_policy_keeps_conversations_on_their_workers(scripted):
             messages = [{"role": role, "content": text} for role, text in zip(roles, contents, strict=False)]
             return client.chat.completions.create(model="m", messages=messages, max_tokens=1).usage
 
-        # It breaks ties between idle workers at random.
-        openings = [letter * 100 for letter in "ABCDEFGHIJKLMNOPQRSTUVWXYZ"]
-        assert all(usage(text).prompt_tokens_details.cached_tokens < 10 for text in openings)
+        # A new conversation goes to the first of the idlest workers.
+        openings = [letter * 100 for letter in "ABCDEFGH"]
+        firsts = [usage(text) for text in openings[:4]]
+        with client.completions.create(model="m", prompt="z", temperature=0, max_tokens=60_000, stream=True):
+            firsts += [usage(text) for text in openings[4:]]
+        assert all(first.prompt_tokens_details.cached_tokens < 10 for first in firsts)
         assert all(usage(text, "Yes", "Why?").prompt_tokens_details.cached_tokens > 100 for text in openings)
-        assert all(worker.send("/dashboard/data")[1]["counts"]["prompt_tokens"] > 200 for worker in workers)
+        assert all(worker.send("/dashboard/data")[1]["counts"]["prompt_tokens"] > 800 for worker in workers)
         stream = client.completions.create(model="m", prompt="1", temperature=0, stream=True)
         assert "".join(chunk.choices[0].text for chunk in stream) == "ok END!x"
