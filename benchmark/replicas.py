@@ -17,24 +17,8 @@ from pathlib import Path
 from benchmark import servers
 from radixserve.models.files import fetch_metadata, fetch_weights
 
-WORDS = [
-    "the",
-    "a",
-    "of",
-    "and",
-    "to",
-    "in",
-    "is",
-    "it",
-    "on",
-    "for",
-    "sun",
-    "sea",
-    "red",
-    "old",
-    "cat",
-    "day",
-]
+WORDS = ["the", "a", "of", "and", "to", "in", "is", "it", "on", "for"]
+WORDS += ["sun", "sea", "red", "old", "cat", "day"]
 
 Messages = list[dict[str, str]]
 
