@@ -16,8 +16,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmark import soak_load as load
+from radixserve.server.heap import TRIM_SECONDS
 from tests import checkpoints
-from tests.servers import Server, serving
+from tests.servers import Server, megabytes, serving
 
 # A family with random weights, and its flags.
 KINDS: dict[str, tuple[str, list[object]]] = {
@@ -30,13 +31,10 @@ FLAGS = "--max-total-tokens", 1500, "--chunked-prefill-size", 48, "--max-restart
 CLIENTS = 24
 ROUND_SECONDS = 5
 ROUNDS_A_KILL = 6
+ROUNDS_A_SAMPLE = 3
 KILLING_SHARE = 0.5  # of the time. One scheduler serves the rest, or its memory would prove nothing.
 MAX_GROWTH = 1.02  # from the eighth tenth of the time to the last
 JUDGED_SECONDS = 600  # A shorter run is still warming up.
-
-
-def _megabytes(pid: int) -> float:
-    return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
 
 
 class Soak:
@@ -64,8 +62,10 @@ class Soak:
                 for client in clients:
                     self.counts += client.result()
                 self._check_slots()
-                pids = self.server.process.pid, self.server.scheduler_pid
-                self.memory.append((share, _megabytes(pids[0]), _megabytes(pids[1])))
+                if rounds % ROUNDS_A_SAMPLE == 0:
+                    time.sleep(1.2 * TRIM_SECONDS)  # or it would count what the last requests have freed
+                    pids = self.server.process.pid, self.server.scheduler_pid
+                    self.memory.append((share, megabytes(pids[0]), megabytes(pids[1])))
                 rounds += 1
         if "Traceback" in self.server.log.read_text():
             self.faults.append(f"The log has a traceback:\n{self.server.log.read_text()}")

@@ -17,6 +17,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from radixserve.errors import load_errors
+from radixserve.server.heap import keep_trimmed
 from radixserve.server.options import ServerOptions
 
 log = logging.getLogger(__name__)
@@ -86,6 +87,7 @@ def new_socket(host: str) -> Iterator[socket.socket]:
 
 
 def configure(app: ASGIApp) -> uvicorn.Config:
+    keep_trimmed()
     return uvicorn.Config(
         app,
         loop="asyncio",

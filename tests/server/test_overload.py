@@ -16,7 +16,7 @@ import pytest
 from radixserve.server.api import routing
 from tests.server import faulty
 from tests.server.test_faults import health, stream, whole
-from tests.servers import serving, wait_for
+from tests.servers import megabytes, serving, wait_for
 
 RUNNING, WAITING = 'requests{state="running"}', 'requests{state="waiting"}'
 ENDLESS = {"prompt": "a", "max_tokens": 10**5}
@@ -160,6 +160,13 @@ def test_a_body_of_unknown_length_is_refused_once_it_is_too_long(server):
         connection.request("POST", "/v1/messages", (b" " * (1 << 20) for _ in range(60)))
         response = connection.getresponse()
         assert response.status == 413 and json.load(response)["error"]["type"] == "request_too_large"
+
+
+def test_the_memory_that_tokenizing_took_is_given_back(server):
+    before, body = megabytes(server.process.pid), {"prompt": "far too long " * 30_000}
+    with ThreadPoolExecutor(6) as pool:
+        assert {status for status, _ in pool.map(server.send, ["/tokenize"] * 6, [body] * 6)} == {200}
+    wait_for(lambda: megabytes(server.process.pid) < before + 20, seconds=20)
 
 
 def test_unfinished_bodies_hold_bounded_memory_and_small_requests_pass_them(server):
