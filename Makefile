@@ -13,7 +13,7 @@ serve: $(INSTALLED)
 	$(BIN)/radixserve serve "$(MODEL)" $(ARGS)
 
 test: $(INSTALLED)
-	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
+	$(BIN)/pytest -q --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

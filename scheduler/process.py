@@ -80,8 +80,11 @@ def main(start: Start | None = None) -> None:
     configure_logging()
     never_block(socket := zmq.Context().socket(zmq.PAIR))
     socket.connect(launch.address)
+    gc.disable()  # Collecting takes a fifth of the time of these imports.
     from radixserve.scheduler.startup import start_scheduler  # The front end imports this module too.
 
+    gc.freeze()
+    gc.enable()
     try:
         scheduler, ready = (start or start_scheduler)(launch.model, Path(launch.folder), launch.options)
     except LoadError as error:

@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 from pathlib import Path
 
@@ -15,6 +16,14 @@ from tests import checkpoints
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.register_profile("long", max_examples=20_000, derandomize=False, deadline=None, database=None)
 settings.load_profile("seeded")
+
+# xdist hands out files in order, and none of these should be left to one worker at the end.
+SLOW = "compile", "benchmarks", "hybrid_caches", "kernels", "models", "faults", "launch", "replicas", "soak"
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in SLOW)
+    gc.freeze()  # or every full collection would walk torch and transformers
 
 
 @pytest.fixture(scope="session")
