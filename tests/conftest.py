@@ -10,6 +10,7 @@ from hypothesis import settings
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as it is imported.
 
+from radixserve.errors import LoadError
 from radixserve.models.files import fetch_metadata, fetch_weights
 from tests import checkpoints
 
@@ -45,7 +46,26 @@ def scripted(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def smollm():
-    return fetch_weights(checkpoints.SMOLLM, fetch_metadata(checkpoints.SMOLLM))[0].parent
+    """A mirror of the hub may lack the model. Any other failure to fetch it is an error."""
+    try:
+        folder = fetch_metadata(checkpoints.SMOLLM)
+    except LoadError as error:
+        if "404 Not Found" in str(error):
+            pytest.skip(f"needs {checkpoints.SMOLLM}, for which the hub gave a 404")
+        raise
+    return fetch_weights(checkpoints.SMOLLM, folder)[0].parent
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    """For its tokenizer alone."""
+    return fetch_metadata("openai-community/gpt2")
+
+
+@pytest.fixture(scope="session", params=["smollm", "gpt2"])
+def vocabulary(request):
+    """A folder with a published tokenizer."""
+    return request.getfixturevalue(request.param)
 
 
 @pytest.fixture(scope="session")

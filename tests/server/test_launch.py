@@ -18,6 +18,7 @@ from tests.checkpoints import SMOLLM
 from tests.servers import command, running, serving, wait_for
 
 
+@pytest.mark.usefixtures("smollm")
 def test_smollm_answers_by_hub_id_and_reuses_the_conversation():
     with serving("serve", SMOLLM) as server:
 

@@ -42,8 +42,8 @@ def test_only_text_that_could_become_a_stop_is_held():
 
 
 @pytest.fixture(scope="module")
-def tokenizers(smollm):
-    return Tokenizer(smollm), AutoTokenizer.from_pretrained(smollm)
+def tokenizers(vocabulary):
+    return Tokenizer(vocabulary), AutoTokenizer.from_pretrained(vocabulary)
 
 
 @given(st.lists(st.integers(0, 300) | st.integers(0, 49_151), min_size=1, max_size=20))
@@ -84,13 +84,13 @@ def test_published_templates_get_parts_and_the_developer_role(shared, tiny, name
 
 
 @pytest.mark.parametrize("question", ["Why?", "Why do owls hunt at night? " * 40])
-def test_boundaries_are_where_other_chats_and_the_next_turn_part(shared, smollm, question):
+def test_boundaries_are_where_other_chats_and_the_next_turn_part(shared, vocabulary, question):
     system = {"role": "system", "content": "You know all about owls. " * 5}
     chat = [system, {"role": "user", "content": question}]
     other = [system, {"role": "user", "content": "Name one."}]
     later = [*chat, {"role": "assistant", "content": "Mice."}, {"role": "user", "content": "Oh."}]
     for template in (shared / "models/templates").iterdir():
-        tokenizer = Tokenizer(smollm, str(template))
+        tokenizer = Tokenizer(vocabulary, str(template))
         ids, *others = (
             tokenizer.encode(render(tokenizer, c), add_special_tokens=False) for c in (chat, other, later)
         )
