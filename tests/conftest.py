@@ -19,7 +19,8 @@ settings.register_profile("long", max_examples=20_000, derandomize=False, deadli
 settings.load_profile("seeded")
 
 # xdist hands out files in order, and none of these should be left to one worker at the end.
-SLOW = "compile", "benchmarks", "hybrid_caches", "kernels", "models", "faults", "launch", "replicas", "soak"
+SLOW = {"emulated_avx512", "compile", "benchmarks", "hybrid_caches", "kernels", "models", "faults"}
+SLOW |= {"launch", "replicas", "soak"}
 
 
 def pytest_collection_modifyitems(items):

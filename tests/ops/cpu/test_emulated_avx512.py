@@ -24,6 +24,7 @@ def test_the_avx512_kernels_pass_with_emulated_intrinsics(tmp_path):
         shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("*.so"))
     flags = f'"-O1", "-mavx2", "-mfma", "-Wno-psabi", "-include{HERE}/emulated_avx512.h"'
     script = re.sub(r'"-mavx512\w+", ', "", (ROOT / "setup.py").read_text()).replace('"-O3"', flags)
+    script = script.replace('"-DLANES=8"', '"-DLANES=8", "-O0"')  # Other tests run the AVX2 build.
     (tmp_path / "setup.py").write_text(script)
     subprocess.run([sys.executable, "setup.py", "-q", "build_ext", "--inplace"], cwd=tmp_path, check=True)
 
