@@ -4,30 +4,19 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from radixserve.cache.lease import STATE_POOL, WINDOW_POOL, Lease, Leases
 from radixserve.cache.picture import Box
 from radixserve.cache.pool import SlotPool, Slots
+from radixserve.orders import Action, Order
+from radixserve.prefix import RadixKey
 
 # Tokens that a decoding request may write before it gives up the window slots behind it.
 SLIDE_TOKENS = 128
 NEVER = 2**31
-
-Action = Literal["copy", "save", "load", "find", "touch", "clear"]
-
-
-@dataclass(frozen=True, slots=True)
-class RadixKey:
-    """Token ids, and a namespace that shares nothing with any other."""
-
-    token_ids: Sequence[int] | Slots
-    namespace: str | None = None
-
-    def __bytes__(self) -> bytes:
-        return np.asarray(self.token_ids, np.int32).tobytes()
 
 
 class CacheRequest(Protocol):
@@ -56,24 +45,6 @@ class MatchResult:
 
     length: int
     slots: Slots
-
-
-@dataclass(frozen=True, slots=True)
-class Order:
-    """Bytes for the engine to move: in turn, and before it computes any token that was allocated later.
-
-    All but "copy" are for a tier, and concern the positions of `key` from `start` on. A "save" reads its
-    `source` in turn, and the rest may take longer. The length to report is, for "find", the longest at which
-    the tier lets a request resume; for "load" and "touch", the key's, or that at the first thing missing.
-    """
-
-    id: int
-    action: Action
-    pool: str
-    source: Slots
-    target: Slots
-    key: RadixKey | None = None
-    start: int = 0
 
 
 @dataclass(eq=False, slots=True)

@@ -9,15 +9,7 @@ from collections.abc import Hashable, Iterator
 import numpy as np
 
 from radixserve.cache.pool import Slots
-
-# Tokens are kept as the bytes of their int32 ids, so that an edge is compared in one C call.
-TOKEN_BYTES = 4
-
-
-def common_tokens(a: bytes, b: bytes) -> int:
-    count = min(len(a), len(b)) // TOKEN_BYTES
-    (differing,) = (np.frombuffer(a, np.int32, count) != np.frombuffer(b, np.int32, count)).nonzero()
-    return int(differing[0]) if len(differing) else count
+from radixserve.prefix import TOKEN_BYTES, common_tokens
 
 
 class Node:

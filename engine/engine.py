@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from radixserve.engine.distributed.peers import Peers, Task
 from radixserve.engine.grammars import Grammars
-from radixserve.engine.guide import Guide
+from radixserve.engine.logits_processor import LogitsProcessor
 from radixserve.engine.options import EngineOptions
-from radixserve.engine.ranks.peers import Peers, Task
 from radixserve.engine.runner import Runner, memory_errors
 from radixserve.engine.sampler import Chosen, choose
 from radixserve.engine.step import Answer, Choices, Step, StepResult, TierUsage
@@ -35,7 +35,7 @@ class Pending(NamedTuple):
     orders: list[int]
     answers: list[Answer]
     wait: Callable[[], None]
-    guides: dict[int, Guide]  # those that have yet to get their token
+    guides: dict[int, LogitsProcessor]  # those that have yet to get their token
 
     def tell_guides(self) -> None:
         if self.guides:
@@ -77,7 +77,10 @@ class Engine:
             runner.prefill_tokens,
             runner.reach,
         )
-        self.pools, self.window, self.chunked = runner.pools, runner.window, runner.chunked
+        self.pools = runner.pools
+        self.window, self.chunked = (
+            (runner.window.size, runner.window.chunked) if runner.window else (0, False)
+        )
         each = f", in each of {options.tp_size} ranks" if peers else ""
         log.info("Running in %s on %s, with %s%s.", ops.dtype, ops.device, ops.name, each)
         threads = min(max(host.usable_cores() // 2, 1), MASK_THREADS) if ops.asynchronous else 1
@@ -106,7 +109,7 @@ class Engine:
             if self._transfers and order.action != "copy":
                 self._transfers.start(order)
             else:
-                self.pools.copy(order.pool, order.source, order.target)
+                self.pools.copy_states(order.source, order.target)
                 copies.append(order.id)
         if len(batch.token_ids):
             unknown = batch.token_ids.min() < 0
@@ -154,4 +157,4 @@ class Engine:
         choices = Choices.unpack(Choices.pack())
         self.collect(self.submit(Step(batch, choices)))
         if self.asynchronous:  # Edited rows have kernels of their own.
-            self.collect(self.submit(Step(batch, choices, guides={0: Guide()})))
+            self.collect(self.submit(Step(batch, choices, guides={0: LogitsProcessor()})))

@@ -6,7 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
-from radixserve.ops.edits import CHANGE
+from radixserve.ops.logits_processing import CHANGE
 
 # Finite, unlike a mask's, so that a grammar that leaves nothing else can still have the token.
 BANNED = -1e30

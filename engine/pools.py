@@ -104,11 +104,6 @@ class Pools:
         if stores := self._stores[pool]:
             self._ops.write_slots(stores, slots, data)
 
-    def copy(self, pool: str, sources: Ints, targets: Ints) -> None:
-        if pool == "recurrent":
-            for at, to in zip(sources.tolist(), targets.tolist(), strict=True):
-                self._ops.copy_state(self._states, at, to)
-            return
-        source, target = self._ops.upload(sources), self._ops.upload(targets)
-        for store in self._stores[pool]:
-            self._ops.copy_slots(store, source, target)
+    def copy_states(self, sources: Ints, targets: Ints) -> None:
+        for source, target in zip(sources.tolist(), targets.tolist(), strict=True):
+            self._ops.copy_state(self._states, source, target)

@@ -8,9 +8,9 @@ from rich.console import Console
 from rich.progress import track
 from torch import Tensor
 
+from radixserve.engine.distributed.peers import Peers, Task
 from radixserve.engine.options import EngineOptions
 from radixserve.engine.pools import Pools, pool_sizes
-from radixserve.engine.ranks.peers import Peers, Task
 from radixserve.errors import LoadError
 from radixserve.models.decoder import Decoder
 from radixserve.models.description import ModelConfig
@@ -21,6 +21,7 @@ from radixserve.ops import host
 from radixserve.ops.base import Ops
 from radixserve.ops.batch import Batch
 from radixserve.ops.select import select_ops
+from radixserve.pools import Window
 
 
 @contextmanager
@@ -62,7 +63,7 @@ class Runner:
         self._model = Decoder(parts, config)
         self.reach = self._model.reach
         windows = (layer.heads for layer in parts.attention if layer.heads.window)
-        self.window, self.chunked = next(((heads.window, heads.chunked) for heads in windows), (0, False))
+        self.window = next((Window(heads.window, heads.chunked) for heads in windows), None)
 
         self.prefill_tokens = task.prefill_tokens or ops.prefill_tokens
         tokens = self.prefill_tokens + task.sequences

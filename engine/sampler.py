@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from radixserve.engine.grammars import Grammars
-from radixserve.engine.guide import Guide
+from radixserve.engine.logits_processor import LogitsProcessor
 from radixserve.engine.step import NO_LOGPROBS, SAMPLE, SPOILED, Step, TokenScore
 from radixserve.ops.base import Logprobs, Ops
 from radixserve.ops.batch import Ints, Sampling
-from radixserve.ops.edits import CHANGE, Edits
+from radixserve.ops.logits_processing import CHANGE, LogitsProcessorBatch
 
 
 class Chosen(NamedTuple):
@@ -56,7 +56,7 @@ def random_draws(seeds: NDArray[np.uint64], positions: Ints) -> NDArray[np.float
     return (bits >> np.uint64(11)).astype(np.float64) / 2**53
 
 
-def _masks(guides: list[Guide], grammars: Grammars) -> Ints:
+def _masks(guides: list[LogitsProcessor], grammars: Grammars) -> Ints:
     try:
         return grammars.masks([guide.matcher for guide in guides if guide.matcher])
     except Exception as error:
@@ -66,17 +66,19 @@ def _masks(guides: list[Guide], grammars: Grammars) -> Ints:
         return np.full((1, grammars.masks([]).shape[1]), -1, np.int32)
 
 
-def _edits(guides: dict[int, Guide], grammars: Grammars) -> Edits:
+def _edits(guides: dict[int, LogitsProcessor], grammars: Grammars) -> LogitsProcessorBatch:
     rows = sorted(guides, key=lambda row: guides[row].matcher is None)
     masks = _masks([guide for guide in guides.values() if guide.matcher], grammars)
     changes = [penalties.changes if (penalties := guides[row].penalties) else b"" for row in rows]
     starts = np.array([0, *accumulate(len(each) // CHANGE.itemsize for each in changes)], np.int32)
-    return Edits(np.array(rows, np.int32), masks, np.frombuffer(b"".join(changes), CHANGE), starts)
+    return LogitsProcessorBatch(
+        np.array(rows, np.int32), masks, np.frombuffer(b"".join(changes), CHANGE), starts
+    )
 
 
-def _sample_edited(ops: Ops, logits: Tensor, s: Sampling, edits: Edits) -> Tensor:
+def _sample_edited(ops: Ops, logits: Tensor, s: Sampling, edits: LogitsProcessorBatch) -> Tensor:
     """Edited rows are sampled apart: the others need no copy, and log-probabilities stay the model's."""
-    rows, edited = edits.rows, ops.edit(logits, edits)
+    rows, edited = edits.rows, ops.process_logits(logits, edits)
     if rows.tolist() == list(range(len(logits))):
         return ops.sample(edited, s)
     theirs = Sampling(s.temperature[rows], s.top_k[rows], s.top_p[rows], s.min_p[rows], s.draws[rows])

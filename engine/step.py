@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from radixserve.engine.guide import Guide
+from radixserve.engine.logits_processor import LogitsProcessor
 from radixserve.ops.batch import Batch, Floats, Ints
 
 SAMPLE = -1
@@ -83,7 +83,7 @@ class Step:
     batch: Batch
     choices: Choices
     orders: Sequence[Order] = ()
-    guides: dict[int, Guide] = field(default_factory=dict)  # by output row, where there is one
+    guides: dict[int, LogitsProcessor] = field(default_factory=dict)  # by output row, where there is one
 
 
 class TokenScore(NamedTuple):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from radixserve.ops.batch import Batch, Ints, Sampling
-from radixserve.ops.edits import Edits, edited
+from radixserve.ops.logits_processing import LogitsProcessorBatch, edited
 from radixserve.ops.specs import Activation, DeltaHeads, DeltaWeights, Experts, Heads, Norm, Packed, Quantized
 
 Forward = Callable[[Batch], Tensor]
@@ -176,7 +176,7 @@ class Ops(ABC):
     def take_outputs(self, x: Tensor, batch: Batch) -> Tensor:
         """The rows of `batch.outputs`."""
 
-    def edit(self, logits: Tensor, edits: Edits) -> Tensor:  # [edits.rows, vocab]
+    def process_logits(self, logits: Tensor, edits: LogitsProcessorBatch) -> Tensor:  # [edits.rows, vocab]
         """Edited copies of some rows, in float32."""
         return torch.from_numpy(edited(logits.cpu().numpy(), edits)).to(self.device)
 

@@ -5,8 +5,8 @@ import sys
 from dataclasses import fields
 
 from radixserve import chat
+from radixserve.engine.distributed.processes import run_node
 from radixserve.engine.options import value_type
-from radixserve.engine.ranks.processes import run_node
 from radixserve.errors import LoadError
 from radixserve.models.files import fetch_metadata
 from radixserve.scheduler.process import configure_logging

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Generator, Sequence
 from typing import Any, cast
 
-from radixserve.engine.ranks.leader import Leader
+from radixserve.engine.distributed.leader import Leader
 from radixserve.models.files import fetch_metadata
 from radixserve.scheduler.messages import Abort, Flush, Flushed, Output, Reply
 from radixserve.scheduler.startup import start_scheduler

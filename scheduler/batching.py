@@ -8,10 +8,10 @@ import numpy as np
 
 from radixserve.cache import BasePrefixCache, Order
 from radixserve.cache.lease import STATE_POOL
-from radixserve.cache.tree import common_tokens
-from radixserve.engine.guide import Guide
+from radixserve.engine.logits_processor import LogitsProcessor
 from radixserve.engine.step import Choices, Step
 from radixserve.ops.batch import Batch, Ints, SlotTable, StateTable
+from radixserve.prefix import common_tokens
 from radixserve.scheduler.planner import Work
 from radixserve.scheduler.request import Request
 
@@ -44,7 +44,7 @@ class Batcher:
         token_ids: list[int] = []
         outputs: list[int] = []
         choices: list[bytes] = []
-        guides: dict[int, Guide] = {}
+        guides: dict[int, LogitsProcessor] = {}
         for work in works:
             request = work.request
             if not work.decodes:

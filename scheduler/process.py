@@ -22,7 +22,7 @@ from radixserve.scheduler.scheduler import Scheduler
 
 log = logging.getLogger(__name__)
 
-PULSE_MS = 500
+HEARTBEAT_MS = 500
 
 Start = Callable[[str, Path, Options], tuple[Scheduler, Ready]]
 
@@ -50,7 +50,7 @@ def serve(scheduler: Scheduler, socket: zmq.Socket[bytes], counters: "memoryview
     while True:
         counters[vitals.TURNS] += 1
         replies: list[Reply] = []
-        patience = 0 if scheduler.busy else PULSE_MS
+        patience = 0 if scheduler.busy else HEARTBEAT_MS
         while socket.poll(patience):
             patience = 0
             for command in decoder.decode(socket.recv()):
@@ -67,8 +67,8 @@ def serve(scheduler: Scheduler, socket: zmq.Socket[bytes], counters: "memoryview
 
 def _pulse(counters: "memoryview[int]") -> None:
     while True:
-        time.sleep(PULSE_MS / 1000)
-        counters[vitals.PULSES] += 1
+        time.sleep(HEARTBEAT_MS / 1000)
+        counters[vitals.HEARTBEATS] += 1
 
 
 def main(start: Start | None = None) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import filterfalse, islice
 
 from radixserve.cache import BasePrefixCache
-from radixserve.cache.tree import common_tokens
+from radixserve.prefix import common_tokens
 from radixserve.scheduler.request import Request
 
 # A step of waiting is worth this many cached tokens, so newcomers pass a request only for a while.

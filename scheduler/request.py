@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Self
 from msgspec.structs import replace
 
 from radixserve.cache import Lease, Lookup, RadixKey
-from radixserve.engine.guide import Guide
+from radixserve.engine.logits_processor import LogitsProcessor
 from radixserve.engine.penalties import Penalties, has_penalties
 from radixserve.engine.step import SAMPLE, Choices, TokenScore
 from radixserve.scheduler.messages import FinishReason, Generate, Output
@@ -94,7 +94,7 @@ class Request:
             matcher.consume_tokens(output)
         ignored = set(eos_ids).difference(spec.stop_ids)  # Any EOS would end the grammar.
         penalties = Penalties(spec, output, ignored) if ignored or has_penalties(spec) else None
-        self.guide = Guide(penalties, matcher)
+        self.guide = LogitsProcessor(penalties, matcher)
 
     def restart(self) -> Self:
         """A successor, to follow a new matcher, that a step in flight knows nothing of."""
@@ -148,8 +148,8 @@ class Request:
             self._scores, self._prompt_scores = [], []
         return output
 
-    def _plain_guide(self) -> Guide | None:
+    def _plain_guide(self) -> LogitsProcessor | None:
         """With a grammar, it comes with the matcher."""
         if self.spec.grammar is not None or not has_penalties(self.spec):
             return None
-        return Guide(Penalties(self.spec, self.tokens[self.prompt_length :].tolist(), ()))
+        return LogitsProcessor(Penalties(self.spec, self.tokens[self.prompt_length :].tolist(), ()))

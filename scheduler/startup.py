@@ -13,8 +13,8 @@ from radixserve.cache import (
     RadixCache,
     SWARadixCache,
 )
+from radixserve.engine.distributed.leader import Leader, LeadingEngine
 from radixserve.engine.engine import Engine
-from radixserve.engine.ranks.leader import Leader, LeadingEngine
 from radixserve.engine.tiers.entry import BLOCK
 from radixserve.scheduler.messages import Ready
 from radixserve.scheduler.options import Options

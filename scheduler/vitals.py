@@ -3,7 +3,7 @@
 import mmap
 import os
 
-PULSES, TURNS = range(2)
+HEARTBEATS, TURNS = range(2)
 SIZE = 16
 
 
@@ -14,5 +14,5 @@ def new_descriptor() -> int:
 
 
 def counters(descriptor: int) -> "memoryview[int]":
-    """A thread counts PULSES however long a step takes, and the main loop counts its TURNS."""
+    """A thread counts HEARTBEATS however long a step takes, and the main loop counts its TURNS."""
     return memoryview(mmap.mmap(descriptor, SIZE)).cast("Q")

@@ -26,7 +26,7 @@ from radixserve.ops.cuda.kernels.product import product
 from radixserve.ops.cuda.kernels.quantized import rearrange
 from radixserve.ops.cuda.kernels.rotate import rotate_and_store
 from radixserve.ops.cuda.kernels.sample import sample
-from radixserve.ops.edits import Edits
+from radixserve.ops.logits_processing import LogitsProcessorBatch
 from radixserve.ops.specs import Activation, DeltaHeads, DeltaWeights, Experts, Heads, Norm, Packed, Quantized
 
 # Sequences. A decoding step is padded to the next, and a larger one runs without a graph.
@@ -155,7 +155,7 @@ class CudaOps(Ops):
     def take_outputs(self, x: Tensor, batch: Batch) -> Tensor:
         return x.index_select(0, self._inputs(batch).outputs)
 
-    def edit(self, logits: Tensor, edits: Edits) -> Tensor:
+    def process_logits(self, logits: Tensor, edits: LogitsProcessorBatch) -> Tensor:
         e = edits
         return edit(logits, *self._gpu.upload([e.rows, e.masks, e.changes.view("int32"), e.starts]))
 

@@ -7,7 +7,8 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from radixserve.cache.tree import TOKEN_BYTES, Node, Tree
+from radixserve.cache.tree import Node, Tree
+from radixserve.prefix import TOKEN_BYTES
 
 # The tree holds one hash for a block of this many tokens, so it is small and keeps no prompt.
 BLOCK_TOKENS = 16

@@ -5,8 +5,8 @@ import itertools
 from dataclasses import replace
 
 from radixserve.cache import RadixKey
-from radixserve.cache.tree import common_tokens
 from radixserve.errors import RequestError
+from radixserve.prefix import common_tokens
 from radixserve.server.text.chat import Chat
 from radixserve.server.text.conversation import Message
 from radixserve.server.text.places import STAND_IN, common_characters

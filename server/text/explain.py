@@ -5,14 +5,15 @@ from bisect import bisect_right
 from dataclasses import dataclass
 from typing import Any
 
-from radixserve.cache.tier import BLOCK_TOKENS
 from radixserve.errors import RequestError
+from radixserve.orders import BLOCK_TOKENS
+from radixserve.pools import STATE_POOL, WINDOW_POOL
 from radixserve.scheduler.messages import Explained
 from radixserve.scheduler.stats import MEMORY
 from radixserve.server.text.places import Places
 
 SHOWN = 80  # characters on either side
-LACKING = {"recurrent": "no_state", "window": "no_window"}
+LACKING = {STATE_POOL: "no_state", WINDOW_POOL: "no_window"}
 DETAILS = {
     "hit": "All that earlier requests computed of this prompt can be reused.",
     "cold": "No earlier prompt with this cache_salt starts like this one.",

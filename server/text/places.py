@@ -4,7 +4,7 @@ import functools
 from bisect import bisect_right
 from dataclasses import dataclass, replace
 
-from radixserve.cache.tree import common_tokens
+from radixserve.prefix import common_tokens
 from radixserve.server.text.chat import Chat, Tool
 from radixserve.server.text.conversation import plain_messages
 from radixserve.server.text.tokenizer import Tokenizer

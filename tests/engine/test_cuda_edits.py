@@ -6,7 +6,7 @@ import torch
 from torch.testing import assert_close
 
 from radixserve.ops.cuda.kernels import edit
-from radixserve.ops.edits import CHANGE, Edits
+from radixserve.ops.logits_processing import CHANGE, LogitsProcessorBatch
 from radixserve.scheduler.messages import Generate
 from tests.engine.rigs import run, start
 from tests.ops.cuda.rigs import DTYPES, both
@@ -25,10 +25,10 @@ def test_edits_match_the_reference(monkeypatch, dtype, masked, counts):
     changes["penalty"], changes["offset"] = rng.uniform(0.5, 2, len(changes)), rng.normal(0, 50, len(changes))
     masks = rng.integers(-(2**31), 2**31, (masked, 9), np.int32)
     edits, before = (
-        Edits(np.int32([4, 0, 2]), masks, changes, np.int32([0, *np.cumsum(counts)])),
+        LogitsProcessorBatch(np.int32([4, 0, 2]), masks, changes, np.int32([0, *np.cumsum(counts)])),
         logits.clone(),
     )
-    assert_close(ops.edit(logits, edits), reference.edit(logits.float(), edits))
+    assert_close(ops.process_logits(logits, edits), reference.process_logits(logits.float(), edits))
     assert logits.equal(before)
 
 

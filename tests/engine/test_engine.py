@@ -80,15 +80,16 @@ def test_a_resumed_request_goes_on_with_the_tokens_it_would_have_had(tiny):
     assert tokens_of(start(tiny(), resumed)) == whole[11:]
 
 
-def test_a_copy_order_moves_every_layers_slots(tiny):
-    scheduler = start(tiny(), Generate(0, [5, 6, 7], 1))
+def test_a_copy_order_copies_a_state_in_every_layer(tiny):
+    scheduler = start(tiny("qwen3_next"), Generate(0, [5, 6, 7], 1))
     tokens_of(scheduler)
-    engine, order = scheduler.engine, Order(4, "copy", "full", np.int32([2]), np.int32([50]))
-    assert engine.collect(
-        engine.submit(Batcher(scheduler.cache, ["full"]).build([], [order]))
-    ).finished_orders == [4]
-    for store in engine.pools._stores["full"]:
-        assert store[0, :, 2].any() and store[0, :, 50].equal(store[0, :, 2])
+    engine, source, target = scheduler.engine, np.int32([0]), np.int32([5])
+    step = Batcher(scheduler.cache, list(engine.pools.sizes)).build(
+        [], [Order(4, "copy", "recurrent", source, target)]
+    )
+    assert engine.collect(engine.submit(step)).finished_orders == [4]
+    state = engine.pools.read("recurrent", source)[0]  # [layers, bytes]
+    assert state.any(dim=1).all() and engine.pools.read("recurrent", target)[0].equal(state)
 
 
 def test_draws_are_uniform_across_positions_and_across_seeds():

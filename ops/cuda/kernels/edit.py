@@ -52,7 +52,7 @@ def _change(
 
 
 def edit(logits: Tensor, rows: Tensor, masks: Tensor, changes: Tensor, starts: Tensor) -> Tensor:
-    """The fields of an Edits, each as flat words."""
+    """The fields of an LogitsProcessorBatch, each as flat words."""
     vocab = logits.shape[1]
     out, words = logits.new_empty(len(rows), vocab, dtype=torch.float32), -(-vocab // 32)
     _mask[(len(rows), -(-vocab // BLOCK))](logits, rows, masks, out, len(masks) // words, vocab, words, BLOCK)

@@ -20,7 +20,7 @@ from radixserve.ops import cuda
 from radixserve.ops.batch import StateTable
 from radixserve.ops.cuda.device import Interpreter
 from radixserve.ops.cuda.kernels.activation import join_halves
-from radixserve.ops.edits import CHANGE, Edits
+from radixserve.ops.logits_processing import CHANGE, LogitsProcessorBatch
 from radixserve.ops.specs import DeltaHeads, Experts, Heads, Norm, Packed
 from tests.ops.cuda.rigs import delta_weights
 from tests.ops.rigs import Layer, batch_of, ints, sampling
@@ -77,8 +77,10 @@ def dense(shape):
     mlp(hidden, shape["intermediate_size"])
     logits = ops.linear(rows(1, hidden), packed(hidden, vocab), norm=Norm(torch.ones(hidden), 1e-6))
     ops.sample(logits, sampling(np.zeros(1)))
-    edits = Edits(ints([0]), np.zeros((1, -(-vocab // 32)), np.int32), np.zeros(1, CHANGE), ints([0, 1]))
-    ops.sample(ops.edit(logits, edits), sampling(np.zeros(1)))
+    edits = LogitsProcessorBatch(
+        ints([0]), np.zeros((1, -(-vocab // 32)), np.int32), np.zeros(1, CHANGE), ints([0, 1])
+    )
+    ops.sample(ops.process_logits(logits, edits), sampling(np.zeros(1)))
     ops.embed(ops.pack(torch.empty(2, hidden)), batch_of([(range(2), 0)]), hidden**0.5)
     attention(Heads(shape["num_attention_heads"], shape["num_key_value_heads"], shape["head_dim"]))
 

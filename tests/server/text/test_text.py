@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from radixserve.cache import RadixKey
-from radixserve.cache.tree import common_tokens
+from radixserve.prefix import common_tokens
 from radixserve.scheduler.messages import Generate, Output
 from radixserve.server.text.boundaries import boundaries
 from radixserve.server.text.chat import Chat

@@ -12,10 +12,10 @@ from typing import Any, NoReturn
 
 import torch
 
-from radixserve.engine.ranks.link import SILENCE_SECONDS, Link, Message, wait_for_hang_up
-from radixserve.engine.ranks.peers import Peers, Task
-from radixserve.engine.ranks.processes import POLL_SECONDS, REFUSED
-from radixserve.engine.ranks.wire import Wire
+from radixserve.engine.distributed.link import SILENCE_SECONDS, Link, Message, wait_for_hang_up
+from radixserve.engine.distributed.peers import Peers, Task
+from radixserve.engine.distributed.processes import POLL_SECONDS, REFUSED
+from radixserve.engine.distributed.wire import Wire
 from radixserve.engine.runner import Runner, memory_errors
 from radixserve.errors import LoadError
 from radixserve.models.config import load_config
@@ -88,7 +88,7 @@ class Follower(Peers):
         while "task" not in (message := self._link.receive()).facts:
             batch, copies = wire.unpack(message)
             for copy in copies:
-                runner.pools.copy(*copy)
+                runner.pools.copy_states(copy.source, copy.target)
             if len(batch.token_ids):
                 unknown = batch.token_ids.min() < 0
                 sampled = torch.empty(outputs, dtype=torch.int32, device=ops.device) if unknown else None

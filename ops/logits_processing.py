@@ -15,7 +15,7 @@ _GAINS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).astyp
 
 
 @dataclass(slots=True)
-class Edits:
+class LogitsProcessorBatch:
     rows: Ints  # those of the logits that change
     # [masked, words] For the first of `rows`. Token t is allowed if word t // 32 has bit t % 32.
     masks: Ints
@@ -24,7 +24,7 @@ class Edits:
     starts: Ints  # [rows + 1] in `changes`
 
 
-def edited(logits: Floats, edits: Edits) -> Floats:
+def edited(logits: Floats, edits: LogitsProcessorBatch) -> Floats:
     """In NumPy, since PyTorch's threads would compete with the kernels'."""
     vocab = logits.shape[1]
     out, masks = np.empty((len(edits.rows), vocab), np.float32), edits.masks.view(np.uint8)

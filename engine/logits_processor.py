@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher
 
 
-class Guide:
+class LogitsProcessor:
     """It lives on the host, with its request, so it outlasts preemption and there is nothing to free.
 
     The engine gives it each token as it learns of it: after `collect`, it has had that step's and no later.

@@ -129,7 +129,7 @@ def test_a_killed_rank_is_a_pause_for_a_stream(tiny):
 @pytest.mark.parametrize("frozen", [False, True])
 def test_a_follower_that_is_starting_or_frozen_ends_with_its_parent(frozen):
     script = (
-        "import time; from radixserve.engine.ranks.processes import *; "
+        "import time; from radixserve.engine.distributed.processes import *; "
         "started = start_followers(EngineOptions(tp_size=2), ('127.0.0.1', 0)); "
         "print(started[1].pid, flush=True); time.sleep(600)"
     )

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from radixserve.engine.ranks.link import Message
+from radixserve.engine.distributed.link import Message
 from radixserve.engine.step import Step
 from radixserve.ops.batch import Batch, Ints, SlotTable, StateTable
 

@@ -6,13 +6,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from radixserve.engine.distributed.crew import Crew
+from radixserve.engine.distributed.group import Group
+from radixserve.engine.distributed.link import Message
+from radixserve.engine.distributed.peers import Peers, Task
+from radixserve.engine.distributed.wire import Wire
 from radixserve.engine.engine import Engine, Pending
 from radixserve.engine.options import EngineOptions
-from radixserve.engine.ranks.crew import Crew
-from radixserve.engine.ranks.group import Group
-from radixserve.engine.ranks.link import Message
-from radixserve.engine.ranks.peers import Peers, Task
-from radixserve.engine.ranks.wire import Wire
 from radixserve.engine.step import Step, StepResult
 from radixserve.errors import LoadError
 from radixserve.models.decoder import check_divides

@@ -8,9 +8,15 @@ import time
 from collections.abc import Callable
 from subprocess import Popen, TimeoutExpired
 
+from radixserve.engine.distributed.link import Link, Message, wait_for_hang_up
+from radixserve.engine.distributed.processes import (
+    POLL_SECONDS,
+    end_followers,
+    ending,
+    greeting,
+    start_followers,
+)
 from radixserve.engine.options import EngineOptions
-from radixserve.engine.ranks.link import Link, Message, wait_for_hang_up
-from radixserve.engine.ranks.processes import POLL_SECONDS, end_followers, ending, greeting, start_followers
 from radixserve.errors import LoadError, load_errors
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from radixserve import LLM, SamplingParams
-from radixserve.engine.ranks.leader import Leader
+from radixserve.engine.distributed.leader import Leader
 from radixserve.errors import LoadError
 from radixserve.ops import host
 from radixserve.scheduler.options import Options

@@ -13,7 +13,9 @@ def main() -> None:
     if not (launch := sys.stdin.buffer.readline()):
         return
     die_with_parent(os.getpid())
-    from radixserve.engine.ranks.follower import Follower  # It takes seconds, in which the parent may die.
+    from radixserve.engine.distributed.follower import (
+        Follower,  # It takes seconds, in which the parent may die.
+    )
 
     Follower(**json.loads(launch)).run()
 

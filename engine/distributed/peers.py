@@ -6,8 +6,8 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Self
 
+from radixserve.engine.distributed.group import Group, find_store, open_group, serve_store
 from radixserve.engine.options import EngineOptions
-from radixserve.engine.ranks.group import Group, find_store, open_group, serve_store
 from radixserve.errors import LoadError, load_errors
 from radixserve.models.description import ModelConfig
 from radixserve.ops.base import Ops

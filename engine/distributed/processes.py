@@ -35,7 +35,7 @@ def start_followers(
     `own` is what they take from this machine's command line, and not from rank 0's.
     """
     first, processes = options.node_rank * options.local_ranks, {}
-    command = [sys.executable, "-P", "-m", "radixserve.engine.ranks"]
+    command = [sys.executable, "-P", "-m", "radixserve.engine.distributed"]
     env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}  # They import just what we would.
     for rank in range(max(first, 1), first + options.local_ranks):
         launch = {"rank": rank, "address": address, "greeting": greeting(options), "own": own}
