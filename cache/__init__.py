@@ -1,20 +1,17 @@
-"""Prefix caches: which slots hold which prefix. They need only NumPy, and move no bytes."""
+"""Prefix caches, which know the slots of the KV cache that hold each prefix.
 
-from radixserve.cache.base import (
-    BasePrefixCache,
-    CacheRequest,
-    Lookup,
-    MatchPrefixParams,
-    MatchResult,
-    Order,
-    RadixKey,
-)
+They need only NumPy, and move no bytes. Start at protocol.py for what a cache does, and at coordinator.py
+for how one radix tree and a list of pools do it.
+"""
+
+from radixserve.cache.base import BasePrefixCache
 from radixserve.cache.chunk import ChunkCache
-from radixserve.cache.lease import Lease
-from radixserve.cache.lmc import LMCRadixCache
-from radixserve.cache.mamba import MambaRadixCache
+from radixserve.cache.lease import CacheRequest, Lease
+from radixserve.cache.protocol import Lookup, MatchPrefixParams, MatchResult
 from radixserve.cache.radix import RadixCache
-from radixserve.cache.swa import SWARadixCache
+from radixserve.cache.variants import LMCRadixCache, MambaRadixCache, SWARadixCache
+from radixserve.orders import Order
+from radixserve.prefix import RadixKey
 
 __all__ = [
     "BasePrefixCache",

@@ -1,25 +1,22 @@
-"""The cache that reuses nothing."""
+"""The cache for --disable-radix-cache."""
 
-import numpy as np
-
-from radixserve.cache.base import BasePrefixCache, CacheRequest, MatchPrefixParams, MatchResult, RadixKey
-from radixserve.cache.lease import WINDOW_POOL
+from radixserve.cache.base import BasePrefixCache
+from radixserve.cache.lease import CacheRequest
+from radixserve.cache.protocol import MatchPrefixParams, MatchResult
+from radixserve.prefix import RadixKey
 
 
 class ChunkCache(BasePrefixCache):
-    """A request keeps its slots from chunk to chunk, and frees them all when it ends."""
+    """Reuses nothing. A request keeps its slots from chunk to chunk, and frees them all when it ends."""
 
     def match_prefix(self, params: MatchPrefixParams) -> MatchResult:
-        if params.req is not None:
-            self._open(params.req)
-        return MatchResult(0, np.empty(0, np.int32))
+        return self._coordinator.match_prefix(params)  # Nothing ever enters the tree, so nothing matches.
 
     def probe(self, key: RadixKey) -> int:
         return 0
 
     def publish(self, req: CacheRequest, key: RadixKey) -> None:
-        if self._window:
-            self._pools[WINDOW_POOL].free(self._slide(self._lease_of(req), len(key.token_ids)))
+        self._coordinator.slide(self._coordinator.leases.of(req), len(key.token_ids))
 
     def evict(self, count: int) -> int:
         return 0
@@ -31,7 +28,4 @@ class ChunkCache(BasePrefixCache):
         return False
 
     def available_and_evictable_str(self) -> str:
-        return "; ".join(map(self._describe, self._pools))
-
-    def _evictable(self) -> int:
-        return 0
+        return str(self._coordinator)

@@ -1,16 +1,20 @@
-"""Which prefixes have been in the cache, so that an evicted one can be told from a new one."""
+"""Which prefixes have been in the cache, so that /cache/explain can tell an evicted one from a new one."""
 
 import numpy as np
 from numpy.typing import NDArray
 
-from radixserve.cache.base import RadixKey
+from radixserve.prefix import RadixKey
 
 TABLE_BITS = 20
 _SHIFT = 64 - TABLE_BITS
 
 
 class History:
-    """A table of prefixes' hashes, with no tokens. New ones overwrite old ones, so it slowly forgets."""
+    """A fixed-size table of prefixes' hashes, with no tokens. New hashes overwrite old ones.
+
+    A prefix's hash is the sum of its tokens, each times a random weight for its position. The complement of
+    a hash records that a request ended with that prefix.
+    """
 
     def __init__(self) -> None:
         self._table = np.zeros(2**TABLE_BITS, np.uint64)
@@ -18,7 +22,7 @@ class History:
         self._random = np.random.default_rng()
 
     def add(self, key: RadixKey, start: int) -> None:
-        """Note the key's prefixes that are longer than `start`, and that a request ended with it."""
+        """Record the key's prefixes that are longer than `start`, and that a request ended with the key."""
         hashes = self._hashes(key)[start:]
         self._table[hashes >> _SHIFT] = hashes
         self._table[~hashes[-1:] >> _SHIFT] = ~hashes[-1:]

@@ -1,107 +1,138 @@
-"""What requests hold in a cache, and the one table that lists their slots."""
+"""What requests hold in a cache, and the slot table that lists their slots."""
 
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Protocol, cast
 
 import numpy as np
 
-from radixserve.cache.pool import Slots
 from radixserve.cache.tree import Node
-
-if TYPE_CHECKING:
-    from radixserve.cache.base import RadixKey
-
-# This pool has one state for each request. All others have one slot for each token.
-STATE_POOL = "recurrent"
-# In this one, a request holds slots only for the tokens that it can still see.
-WINDOW_POOL = "window"
+from radixserve.pools import FULL_POOL, STATE_POOL, Slots
+from radixserve.prefix import RadixKey
 
 
 class Lease:
-    """What one request holds in a cache. Only the cache makes and changes leases."""
+    """The slots that one request holds, like a row of vLLM's block table. Only the cache changes a lease."""
 
     def __init__(self, pools: Sequence[str]) -> None:
-        self.length = 0  # tokens that have slots
-        self.start = 0  # where they are in the cache's slot table
+        self.length = 0  # the number of tokens that have slots
+        self.start = 0  # where the first token's slot is in the cache's slot tables
         self._pools = pools
-        self._table = np.empty((len(pools), 0), np.int32)  # its part of that table, with room to grow
-        self._room = 0
+        self._table = np.empty((len(pools), 0), np.int32)  # a view of the slot tables, with room to grow
         self._state = np.empty(0, np.int32)
-        self._node: Node | None = None  # the locked prefix; slots after it are the lease's own
-        self._key: RadixKey | None = None  # that prefix, once the lease has added to it
-        self._resumed = 0  # tokens that it matched
-        self._orders = 0
-        self._oldest = 0  # the first position with a slot in the window pool
-        self._marks: dict[int, int] = {}  # resume points yet to be published, and the state saved at each
-        self._last_mark = 0
-        self._started = False
 
     @property
     def ready(self) -> bool:
-        """False while an order has yet to fill its slots."""
-        return not self._orders
+        """Always true: a request waits for a tier before it gets its lease."""
+        return True
 
-    def slots(self, pool: str = "full") -> Slots:
+    def slots(self, pool: str = FULL_POOL) -> Slots:
         """Each token's slot, -1 before the window, or the request's state. Valid until the next change."""
         return self._state if pool == STATE_POOL else self._table[self._pools.index(pool), : self.length]
 
-    @property
-    def _published(self) -> int:
-        return self._node.end if self._node else 0
 
-    def _own(self, pool: str) -> Slots:
-        """What it holds of a pool, and the cache does not."""
-        if pool == STATE_POOL:
-            return np.array([*self._state, *self._marks.values()], np.int32) if self._marks else self._state
-        return self.slots(pool)[max(self._published, self._oldest if pool == WINDOW_POOL else 0) :]
+class CacheRequest(Protocol):
+    """A request, as far as a cache cares."""
+
+    lease: Lease | None
+
+
+class OpenLease(Lease):
+    """A lease with the cache's own bookkeeping, which callers do not see."""
+
+    def __init__(self, pools: Sequence[str], node: Node) -> None:
+        super().__init__(pools)
+        self.capacity = 0  # the columns that it has in the slot tables
+        self.node = node  # the end of its locked prefix; the slots after that are the lease's own
+        self.key = RadixKey(())  # the tokens that it published last
+        self.resumed = node.end  # the length of its cache hit
+        self.started = False  # whether it has begun to compute
+        self.last_resume_point = node.end
+        self.window_start = 0  # the first position that has a slot in the window pool
+        self.window_points: set[int] = set()  # its resume points that are not published yet
+        self.checkpoints: dict[int, int] = {}  # the state that is saved at each unpublished resume point
+        self.new_checkpoints: list[Node] = []  # where it has cached states that the tiers have not seen
+
+    @property
+    def published(self) -> int:
+        """The number of its tokens that are in the tree."""
+        return self.node.end
+
+    @property
+    def state(self) -> Slots:
+        """Its recurrent state, as an array of one slot, or of none."""
+        return self._state
+
+    @state.setter
+    def state(self, state: Slots) -> None:
+        self._state = state
+
+    def move_to(self, columns: Slots) -> None:
+        """List its slots in `columns`, [pools, capacity], from now on."""
+        columns[:, : self._table.shape[1]] = self._table
+        self._table = columns
 
 
 class Leases:
-    """The open leases. Their slots lie side by side in one table, so that a step copies none."""
+    """The open leases. Their slots lie side by side in one table for each pool, so a step copies none."""
 
-    def __init__(self, pools: int) -> None:
-        self.table = np.empty((pools, 0), np.int32)
-        self._open: set[Lease] = set()
-        self._used = 0  # columns handed out, some to leases that have since moved or closed
+    def __init__(self, token_pools: Sequence[str]) -> None:
+        self._pools = token_pools
+        self._table = np.empty((len(token_pools), 0), np.int32)
+        self._open: set[OpenLease] = set()
+        self._used = 0  # the columns handed out, some to leases that have since moved or closed
 
-    def __contains__(self, lease: Lease) -> bool:
-        return lease in self._open
-
-    def __iter__(self) -> Iterator[Lease]:
+    def __iter__(self) -> Iterator[OpenLease]:
         return iter(self._open)
 
     def __len__(self) -> int:
         return len(self._open)
 
-    def add(self, lease: Lease) -> None:
+    def slot_tables(self) -> dict[str, Slots]:
+        return dict(zip(self._pools, self._table, strict=True))
+
+    def of(self, req: CacheRequest) -> OpenLease:
+        if not isinstance(req.lease, OpenLease) or req.lease not in self._open:
+            raise ValueError("The request holds no lease here. Pass it to match_prefix first.")
+        return req.lease
+
+    def open(self, req: CacheRequest, node: Node) -> OpenLease:
+        """Give the request a lease as long as the node's prefix. The pools fill in its slots."""
+        if req.lease is not None:
+            raise ValueError("The request holds a lease already. Release it before matching again.")
+        req.lease = lease = OpenLease(self._pools, node)
         self._open.add(lease)
+        self.extend(lease, node.end)
+        return lease
 
-    def remove(self, lease: Lease) -> None:
+    def close(self, req: CacheRequest) -> OpenLease:
+        lease, req.lease = self.of(req), None
         self._open.remove(lease)
-        lease._table = lease._table[:, : lease.length].copy()  # or it would keep an old table alive
+        # A closed lease that still pointed into the table would keep the table alive after it has grown.
+        lease.move_to(np.empty((len(self._pools), lease.capacity), np.int32))
+        return lease
 
-    def extend(self, lease: Lease, length: int) -> Slots:
-        """Lengthen a lease, and return its new columns to be filled."""
-        if length > lease._room:
+    def extend(self, lease: OpenLease, length: int) -> None:
+        """Lengthen a lease. The caller fills in the new slots."""
+        if length > lease.capacity:
             self._enlarge(lease, length)
-        start, lease.length = lease.length, length
-        return lease._table[:, start:length]
+        lease.length = length
 
-    def append(self, leases: Sequence[Lease], slots: Slots) -> None:
-        """Lengthen each lease by one column of `slots`."""
-        for lease in leases:
-            if lease.length == lease._room:
+    def append(self, leases: Sequence[Lease], slots: Mapping[str, Slots]) -> None:
+        """Lengthen each lease by one token, whose slot in each pool is given."""
+        for lease in cast(Sequence[OpenLease], leases):
+            if lease.length == lease.capacity:
                 self._enlarge(lease, lease.length + 1)
             lease.length += 1
-        ends = np.fromiter([lease.start + lease.length for lease in leases], np.intp, len(leases))
-        self.table[:, ends - 1] = slots
+        last = np.fromiter([lease.start + lease.length for lease in leases], np.intp, len(leases)) - 1
+        for pool, table in self.slot_tables().items():
+            table[last] = slots[pool]
 
-    def _enlarge(self, lease: Lease, length: int) -> None:
-        lease._room, moving = length + length // 2, [lease]
-        if self._used + lease._room > self.table.shape[1]:
-            self.table = np.empty((len(self.table), 2 * sum(each._room for each in self._open)), np.int32)
-            self._used, moving = 0, list(self._open)
+    def _enlarge(self, lease: OpenLease, length: int) -> None:
+        """Move the lease to the table's free end. If that is too short, move all leases to a new table."""
+        lease.capacity, moving = length + length // 2, [lease]
+        if self._used + lease.capacity > self._table.shape[1]:
+            self._table = np.empty((len(self._pools), 2 * sum(each.capacity for each in self)), np.int32)
+            self._used, moving = 0, list(self)
         for each in moving:
-            each.start, self._used = self._used, self._used + each._room
-            held, each._table = each._table[:, : each.length], self.table[:, each.start : self._used]
-            each._table[:, : each.length] = held
+            each.start, self._used = self._used, self._used + each.capacity
+            each.move_to(self._table[:, each.start : self._used])

@@ -1,15 +1,15 @@
-"""The tree as a bounded number of boxes, with no tokens."""
+"""Draws the radix tree for the dashboard, as a bounded number of boxes that show no tokens."""
 
 from typing import NamedTuple
 
 from radixserve.cache.tree import Node
 
-# What is smaller than one of these is drawn together with its neighbours.
+# The picture's resolution. A node smaller than one row or column is merged with its neighbours.
 ROWS, COLUMNS = 100, 40
 
 
 class Box(NamedTuple):
-    """Across, it covers positions. Down, a branch gets its parent's room in proportion to its tokens."""
+    """A node's box. Its width is the node's positions. Siblings share their parent's height by tokens."""
 
     start: int
     end: int
@@ -18,15 +18,16 @@ class Box(NamedTuple):
     tokens: int
     heat: float  # from 0 for the least recently used prefix to 1 for the latest
     pinned: bool
-    branches: int  # over 1 where small ones are drawn as one
+    branches: int  # more than 1 where several small branches are drawn as one box
 
 
 def draw(root: Node) -> list[Box]:
     nodes = [root]
     for node in nodes:
         nodes += node.children.values()
+    # For each node's whole subtree: the number of tokens, and the time of the last use.
     tokens = {node: len(node.slots) for node in nodes}
-    used = {node: node.last_used for node in nodes}  # with the branch's, which a parent learns of late
+    used = {node: node.last_used for node in nodes}
     for node in reversed(nodes):
         if parent := node.parent:
             tokens[parent] += tokens[node]
@@ -44,7 +45,7 @@ def draw(root: Node) -> list[Box]:
         share = height / max(tokens[node] - len(node.slots), 1)
         large = [child for child in node.children.values() if tokens[child] * share >= 1 / ROWS]
         small = [child for child in node.children.values() if tokens[child] * share < 1 / ROWS]
-        # A short node is drawn as part of its child, unless the picture changes there.
+        # A short node is drawn as part of its child, unless the tree branches or a pin ends there.
         if node.parent and (node.end - start >= narrowest or len(large) != 1 or node.pins > large[0].pins):
             size = node.end - start
             boxes.append(Box(start, node.end, top, height, size, heat([node]), node.pins > 0, 1))

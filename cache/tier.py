@@ -1,180 +1,174 @@
-"""Orders for the storage below the pools: what to save there, and when a request should wait to load."""
+"""Decides what to save to the storage tiers, and when a request should wait to load from them.
+
+This is the cache's side, which only issues orders. engine/tiers carries them out.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from radixserve.cache.base import Action, Lookup, RadixKey
-from radixserve.cache.lease import STATE_POOL, WINDOW_POOL
-from radixserve.cache.pool import Slots
-from radixserve.cache.tree import Node, common_tokens
+from radixserve.cache.coordinator import Coordinator
+from radixserve.cache.lease import OpenLease
+from radixserve.cache.pools.base import Pool
+from radixserve.cache.protocol import Lookup
+from radixserve.cache.tree import Node
+from radixserve.pools import FULL_POOL, Slots
+from radixserve.prefix import RadixKey, common_tokens, prefix_of
 
-if TYPE_CHECKING:
-    from radixserve.cache.radix import RadixCache
-
-BLOCK_TOKENS = 64
-# Once this share of the pool has been evicted, the tier may hold much that an answer did not know of.
+# Once this share of the full pool has been evicted, a waiting request asks the tiers again.
 STALE_SHARE = 1 / 4
-# What the tier has lost of a prefix in use is saved again, this many blocks with each request.
+# If the tiers have lost part of a prefix that is in use, each request saves up to this many blocks again.
 MENDED_BLOCKS = 16
-
-Answer = Callable[[int, str], None]  # takes an order's length and tier
 
 
 @dataclass(eq=False, slots=True)
-class _Fetch:
-    """A prefix on its way up. It joins the tree whole, or not at all."""
+class Fetch:
+    """A prefix that is being loaded. It joins the tree whole, or not at all."""
 
     key: RadixKey
-    node: Node  # what the tree had of it, locked
+    node: Node  # the part of the prefix that the tree had already, locked
     lookup: Lookup
-    slots: dict[str, Slots] = field(default_factory=dict)
-    waiting: int = 0
+    slots: dict[str, Slots] = field(default_factory=dict)  # being filled, by pool
+    open_orders: int = 0
     failed: bool = False
 
 
-def _cut(key: RadixKey, length: int) -> RadixKey:
-    """A copy that no caller can change."""
-    return RadixKey(np.frombuffer(bytes(key), np.int32, length), key.namespace)
-
-
 class Tier:
-    """Every whole block is saved as it is published, so eviction never waits for a write."""
+    """Writes through: every whole block is saved as it is published, so eviction never waits for a write."""
 
-    def __init__(self, cache: "RadixCache", block: int) -> None:
-        self._cache, self._block = cache, block
-        self._least_gain = max(block // 4, 1)  # Fewer tokens are sooner computed than waited for.
-        self._finding = 0
-        self.open: dict[int, Answer | None] = {}
-        self.fetches: list[_Fetch] = []
+    def __init__(self, coordinator: Coordinator, block: int) -> None:
+        self._coordinator, self._block = coordinator, block
+        self._tree, self._orders, self._full = coordinator.tree, coordinator.orders, coordinator.full
+        self._least_gain = max(block // 4, 1)  # Fewer tokens are quicker to compute than to wait for.
+        self._open_finds = 0
+        # For each order that is not done, what to call with its result's length and tier.
+        self.open_orders: dict[int, Callable[[int, str], None] | None] = {}
+        self.fetches: list[Fetch] = []
+
+    # Loading
 
     @property
     def reading(self) -> bool:
-        return bool(self._finding or self.fetches)
+        """Whether any request is waiting for the tiers."""
+        return bool(self._open_finds or self.fetches)
 
     def look_up(self, key: RadixKey, lookup: Lookup) -> bool:
         if lookup.pending or lookup.spent:
             return not lookup.pending
-        cache, length = self._cache, len(key.token_ids)
-        start, evicted = cache.probe(key), cache._evicted["full"]
+        length, (_, start) = len(key.token_ids), self._coordinator.find_longest_hit(key)
         if length < max(start + self._least_gain, self._block):
             lookup.length = 0
             return True
-        if any(self._shared(key, fetch.key) >= start + self._least_gain for fetch in self.fetches):
-            return False
-        if start >= lookup.start and evicted < lookup.good_until:
-            return True
-        lookup.start, lookup.good_until = start, evicted + STALE_SHARE * cache._pools["full"].capacity
-        lookup.pending, lookup.least_gain = True, self._least_gain
-        self._finding += 1
-        self._order("find", "full", _cut(key, length), start, then=partial(self._found, lookup))
+        loading = (bytes(fetch.key) for fetch in self.fetches if fetch.key.namespace == key.namespace)
+        if any(common_tokens(bytes(key), tokens) >= start + self._least_gain for tokens in loading):
+            return False  # Another request is loading this prefix.
+        if start >= lookup.start and self._full.evicted < lookup.good_until:
+            return True  # The tiers' last answer is recent enough.
+        lookup.good_until = self._full.evicted + STALE_SHARE * self._full.allocator.capacity
+        lookup.start, lookup.pending, lookup.least_gain = start, True, self._least_gain
+        self._open_finds += 1
+        order = self._orders.issue("find", FULL_POOL, key=prefix_of(key, length), start=start)
+        self.open_orders[order] = partial(self._on_found, lookup)
         return False
 
     def fetch(self, key: RadixKey, lookup: Lookup, matched: int) -> None:
-        cache, tree, key = self._cache, self._cache._tree, _cut(key, lookup.length)
+        """Start to load the prefix that `look_up` found, if every pool has room for it."""
+        key = prefix_of(key, lookup.length)
         lookup.start, lookup.spent = matched, True
-        node = tree.split(*tree.walk(tree.root, key.namespace, bytes(key)))
-        starts = {pool: cache._first(pool, lookup.length) for pool in cache._pools}
-        starts["full"] = node.end
-        counts = {pool: lookup.length - start for pool, start in starts.items()}
-        tree.lock(node)
-        if any(cache._room_for_requests(pool) < count for pool, count in counts.items()):
-            return tree.unlock(node)
-        self.fetches.append(fetch := _Fetch(key, node, lookup))
+        node = self._tree.split(*self._tree.match(key))
+        starts: dict[Pool, int] = {self._full: node.end}
+        starts |= {pool: pool.first_needed(lookup.length) for pool in self._coordinator.sparse_pools}
+        self._tree.lock(node)
+        if any(pool.room_for_requests < lookup.length - start for pool, start in starts.items()):
+            return self._tree.unlock(node)
+        self.fetches.append(fetch := Fetch(key, node, lookup, open_orders=len(starts)))
         lookup.pending = True
-        for name, pool in cache._pools.items():
-            if counts[name] > pool.available:
-                cache._evict_from(name, counts[name] - pool.available)
-            slots = fetch.slots[name] = np.empty(counts[name], np.int32)
-            pool.take(slots)
-            fetch.waiting += 1
-            self._order("load", name, key, starts[name], slots, partial(self._loaded, fetch))
+        for pool, start in starts.items():
+            fetch.slots[pool.name] = slots = pool.take(lookup.length - start)
+            order = self._orders.issue("load", pool.name, target=slots, key=key, start=start)
+            self.open_orders[order] = partial(self._on_loaded, fetch)
 
-    def save(self, pool: str, key: RadixKey, start: int, slots: Slots) -> None:
-        """Save the key's whole blocks that end after `start`. `slots` are its tokens' in the full pool."""
-        first, last = self._floor(start), self._floor(len(key.token_ids))
-        if first >= last:
-            return
-        key, slots = _cut(key, last), self._cache._beside(pool, slots[first:last])
-        whole = (slots.reshape(-1, self._block) >= 0).all(axis=1)
-        edges = self._block * np.flatnonzero(np.diff(whole, prepend=False, append=False))
-        for low, high in edges.reshape(-1, 2).tolist():
-            self._order("save", pool, _cut(key, first + high), first + low, slots[low:high])
-
-    def save_state(self, key: RadixKey, node: Node) -> None:
-        """Save the state at a node of the key, with the tokens since the last whole block."""
-        cache, first, key = self._cache, self._floor(node.end), _cut(key, node.end)
-        if not first or not len(state := cache._resume_slots(node)):
-            return
-        if first < node.end:
-            self._order("save", "full", key, first, cache._tree.slots(node, first)[first - node.end :])
-        self._order("save", STATE_POOL, key, node.end - 1, state)
-
-    def refresh(self, key: RadixKey, resumed: int) -> None:
-        """Tell the tier of a prefix's use, which it would not see while the pools hold that."""
-        for pool in reversed(self._cache._pools):
-            length = {STATE_POOL: resumed, WINDOW_POOL: self._floor(resumed)}.get(
-                pool, self._floor(len(key.token_ids))
-            )
-            if length >= self._block:
-                used, start = _cut(key, length), self._cache._first(pool, length)
-                self._order("touch", pool, used, start, then=partial(self._mend, pool, used))
-
-    def clear(self) -> None:
-        self._order("clear", "full", RadixKey(()), 0)
-
-    def _found(self, lookup: Lookup, length: int, tier: str) -> None:
+    def _on_found(self, lookup: Lookup, length: int, tier: str) -> None:
         lookup.length, lookup.tier, lookup.pending = length, tier, False
-        self._finding -= 1
+        self._open_finds -= 1
 
-    def _loaded(self, fetch: _Fetch, length: int, tier: str) -> None:
-        cache, lookup = self._cache, fetch.lookup
+    def _on_loaded(self, fetch: Fetch, length: int, tier: str) -> None:
+        lookup = fetch.lookup
         fetch.failed |= length < lookup.length
-        fetch.waiting -= 1
-        if fetch.waiting:
+        fetch.open_orders -= 1
+        if fetch.open_orders:
             return
         if fetch.failed:
             lookup.length = 0
-            for pool, slots in fetch.slots.items():
-                cache._pools[pool].free(slots)
+            for pool in self._coordinator.pools:
+                pool.allocator.free(fetch.slots[pool.name])
         else:
-            cache._adopt(cache._graft(fetch.node, fetch.key, fetch.slots["full"]), fetch.slots)
+            node = self._full.insert(fetch.node, fetch.key, fetch.slots[FULL_POOL])
+            self._tree.touch(node)
+            for pool in self._coordinator.sparse_pools:
+                pool.adopt(node, fetch.slots[pool.name])
             lookup.loaded = range(lookup.start, lookup.length)
-        cache._tree.unlock(fetch.node)
+        self._tree.unlock(fetch.node)
         self.fetches.remove(fetch)
         lookup.pending = False
 
-    def _mend(self, pool: str, key: RadixKey, held: int, tier: str) -> None:
-        if held == len(key.token_ids):
+    # Saving
+
+    def save_published(self, lease: OpenLease, start: int) -> None:
+        """Save the blocks and checkpoints that the lease has just published, from position `start` on."""
+        for pool in self._coordinator.token_pools:
+            self._save_blocks(pool, lease.key, lease.node, start, lease.published)
+        while lease.new_checkpoints:
+            self._save_checkpoint(lease.key, lease.new_checkpoints.pop(0))
+
+    def refresh(self, lease: OpenLease) -> None:
+        """Tell the tiers of a closed lease's prefix. While the pools hold it, they would not see its use."""
+        self.save_published(lease, lease.published)
+        for pool in reversed(self._coordinator.pools):
+            length = lease.published if pool is self._full else lease.resumed
+            if (length := self._floor(length) if pool.per_token else length) >= self._block:
+                used = prefix_of(lease.key, length)
+                order = self._orders.issue("touch", pool.name, key=used, start=pool.first_needed(length))
+                self.open_orders[order] = partial(self._mend, pool, used)
+
+    def clear(self) -> None:
+        self.open_orders[self._orders.issue("clear", FULL_POOL, key=RadixKey(()))] = None
+
+    def _mend(self, pool: Pool, key: RadixKey, stored: int, tier: str) -> None:
+        """Save again what the tiers lack of a key that was touched: the positions from `stored` on."""
+        if stored == len(key.token_ids):
             return
-        tree = self._cache._tree
-        node, matched = tree.walk(tree.root, key.namespace, bytes(key))
-        if pool != STATE_POOL:
-            end = min(matched, held + MENDED_BLOCKS * self._block)
-            self.save(pool, _cut(key, end), held, tree.slots(node))
+        node, matched = self._tree.match(key)
+        if pool.per_token:
+            self._save_blocks(pool, key, node, stored, min(matched, stored + MENDED_BLOCKS * self._block))
         elif node.end == matched == len(key.token_ids):
-            self.save_state(key, node)
+            self._save_checkpoint(key, node)
+
+    def _save_blocks(self, pool: Pool, key: RadixKey, node: Node, start: int, end: int) -> None:
+        """Save the blocks that end within (start, end], in the prefix of `node`. Skip those with a gap."""
+        first, last = self._floor(start), self._floor(end)
+        if first >= last:
+            return
+        slots = pool.cached_slots(node, first)[: last - first]
+        whole = (slots.reshape(-1, self._block) >= 0).all(axis=1)
+        runs = self._block * np.flatnonzero(np.diff(whole, prepend=False, append=False)).reshape(-1, 2)
+        for low, high in runs.tolist():
+            self._save(pool, key, first + low, slots[low:high])
+
+    def _save_checkpoint(self, key: RadixKey, node: Node) -> None:
+        """Save the state at the node's end, after the tokens between the last whole block and that state."""
+        first = self._floor(node.end)
+        starts = {pool: first if pool.per_token else node.end - 1 for pool in self._coordinator.pools}
+        slots = {pool: pool.cached_slots(node, start) for pool, start in starts.items() if start < node.end}
+        if first and all(each.min() >= 0 for each in slots.values()):
+            for pool, each in slots.items():
+                self._save(pool, key, starts[pool], each)
+
+    def _save(self, pool: Pool, key: RadixKey, start: int, slots: Slots) -> None:
+        key = prefix_of(key, start + len(slots))
+        self.open_orders[self._orders.issue("save", pool.name, source=slots, key=key, start=start)] = None
 
     def _floor(self, length: int) -> int:
         return length - length % self._block
-
-    @staticmethod
-    def _shared(a: RadixKey, b: RadixKey) -> int:
-        return common_tokens(bytes(a), bytes(b)) if a.namespace == b.namespace else 0
-
-    def _order(
-        self,
-        action: Action,
-        pool: str,
-        key: RadixKey,
-        start: int,
-        slots: Slots | None = None,
-        then: Answer | None = None,
-    ) -> None:
-        none = np.empty(0, np.int32)
-        given = none if slots is None else slots
-        source, target = (none, given) if action == "load" else (given, none)
-        self.open[self._cache._order(action, pool, source, target, key, start)] = then

@@ -1,4 +1,4 @@
-"""The radix tree that every kind of cache shares. Nothing in it recurses."""
+"""The radix tree of cached prefixes. Nothing in it recurses, so it may be of any depth."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from collections.abc import Hashable, Iterator
 
 import numpy as np
 
-from radixserve.cache.pool import Slots
-from radixserve.prefix import TOKEN_BYTES, common_tokens
+from radixserve.pools import Slots
+from radixserve.prefix import TOKEN_BYTES, RadixKey, common_tokens
 
 
 class Node:
-    """A run of tokens. A split leaves a node its end, so whatever is attached there stays valid."""
+    """A run of tokens. A split gives the old node the lower half, so what is kept at its end stays valid."""
 
     __slots__ = (
         "children", "edge", "end", "last_used", "locks", "parent", "pins", "resumes", "slots", "tokens"
@@ -26,14 +26,25 @@ class Node:
         self.tokens = tokens
         self.slots = slots  # in the full pool
         self.end: int = (parent.end if parent else 0) + self.size  # the length of its prefix
-        self.locks = 0  # its holders, plus its locked children
-        self.pins = 0  # on it and below it
+        self.locks = 0  # the leases, pins and loads that end here, plus the children that are locked
+        self.pins = 0  # the pins on this node and on its descendants
         self.last_used = 0
-        self.resumes = 0  # requests that went on from its end, where a cache counts them
+        self.resumes = 0  # the requests that have resumed at its end: see resume_points.py
 
     @property
     def size(self) -> int:
         return len(self.tokens) // TOKEN_BYTES
+
+    @property
+    def start(self) -> int:
+        return self.end - self.size
+
+    def ancestor_at(self, length: int) -> Node:
+        """The node in which the first `length` tokens of this node's prefix end."""
+        node = self
+        while node.parent and node.parent.end >= length:
+            node = node.parent
+        return node
 
     def lineage(self) -> Iterator[Node]:
         """This node and its ancestors, the root left out."""
@@ -49,23 +60,33 @@ class Node:
             yield (node := stack.pop())
             stack.extend(node.children.values())
 
+    def __str__(self) -> str:
+        ids = np.frombuffer(self.tokens, np.int32)[:8].tolist()
+        more, locked = "..." * (self.size > len(ids)), " locked" * (self.locks > 0)
+        return f"{self.start}-{self.end}: {ids}{more}{locked}"
+
 
 class Tree:
     """Prefixes, the locks on them, and the order in which unlocked leaves were last used."""
 
     def __init__(self) -> None:
         self.root = Node(None, None, b"", np.empty(0, np.int32))
-        self.size = 0  # tokens
-        self.locked = 0  # tokens
+        self.size = 0  # the number of tokens in the tree
+        self.locked = 0  # how many of those are in locked nodes
         self._nodes = 0
         self._clock = itertools.count(1)
-        # Every unlocked leaf, coldest first. Entries go stale, and are skipped when they surface.
+        # A heap of the unlocked leaves by last use. An outdated entry is skipped when it reaches the top.
         self._leaves: list[tuple[int, int, Node]] = []
 
+    def match(self, key: RadixKey) -> tuple[Node, int]:
+        """The key's longest prefix in the tree: the node that it ends in, and its length. Read-only."""
+        return self.walk(self.root, key.namespace, bytes(key))
+
     def walk(self, node: Node, namespace: str | None, tokens: bytes) -> tuple[Node, int]:
-        """Follow `tokens` down from `node`, changing nothing. Gives the last node entered, and the match."""
+        """As `match`, for `tokens` that are known to start with the prefix of `node`."""
         at, follows = node.end * TOKEN_BYTES, tokens.startswith
         first = tokens[at : at + TOKEN_BYTES]
+        # The root's edges include the namespace, which keeps each namespace's prefixes apart.
         child = node.children.get(first if at else (namespace, first))
         while child and follows(child.tokens, at):
             node, at = child, child.end * TOKEN_BYTES
@@ -75,7 +96,7 @@ class Tree:
         return child, node.end + common_tokens(child.tokens, tokens[at : at + len(child.tokens)])
 
     def split(self, node: Node, end: int) -> Node:
-        """The node that ends at `end`, which lies within `node`."""
+        """Split `node` if need be, and return the node whose prefix has `end` tokens."""
         if end == node.end:
             return node
         assert node.parent
@@ -100,15 +121,15 @@ class Tree:
         return node
 
     def slots(self, node: Node, start: int = 0) -> Slots:
-        """The slots of `node`'s prefix, from the end of an ancestor on."""
+        """The slots of `node`'s prefix, from position `start` on."""
         parts = []
         while node.parent and node.end > start:
             parts.append(node.slots)
             node = node.parent
-        return np.concatenate([self.root.slots, *reversed(parts)])
+        return np.concatenate([self.root.slots, *reversed(parts)])[start - node.end :]
 
     def lock(self, node: Node) -> None:
-        """Keep a prefix from eviction. This stops at the first ancestor that is locked already."""
+        """Keep a prefix from eviction. The walk upwards stops at the first ancestor that is locked."""
         held = node
         while held.parent:
             held.locks += 1
@@ -128,9 +149,9 @@ class Tree:
         self.touch(node)
 
     def touch(self, node: Node) -> None:
-        """Mark a prefix as just used. Its ancestors learn of that when they become leaves."""
+        """Mark a prefix as just used. An ancestor inherits the time when it becomes a leaf."""
         node.last_used = next(self._clock)
-        self._offer(node)
+        self._queue_if_evictable(node)
 
     def coldest_leaf(self) -> Node:
         """The unlocked leaf that was used least recently. One must exist."""
@@ -152,14 +173,14 @@ class Tree:
             leaf.parent = None
             self._nodes -= 1
             parent.last_used = max(parent.last_used, leaf.last_used)
-            self._offer(parent)
+            self._queue_if_evictable(parent)
         return removed
 
     @staticmethod
     def _evictable(node: Node) -> bool:
         return node.parent is not None and not node.children and not node.locks
 
-    def _offer(self, node: Node) -> None:
+    def _queue_if_evictable(self, node: Node) -> None:
         if not self._evictable(node):
             return
         heapq.heappush(self._leaves, (node.last_used, next(self._clock), node))
@@ -168,7 +189,7 @@ class Tree:
             self._leaves = sorted((leaf.last_used, next(self._clock), leaf) for leaf in leaves)
 
     def check(self, held: list[Node]) -> None:
-        """Assert that the tree is sound, and that its locks are exactly those on `held`."""
+        """Assert that the tree is consistent, and that its locks are exactly those on `held`."""
         nodes = list(self.root.subtree())[1:]
         queued = {(last_used, node) for last_used, _, node in self._leaves}
         locks = dict.fromkeys([self.root, *nodes], 0)

@@ -1,10 +1,9 @@
 """Compiles grammars with llguidance, on other threads, and computes their masks."""
 
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,32 +12,39 @@ from radixserve.ops.batch import Ints
 if TYPE_CHECKING:
     from llguidance import LLExecutor, LLMatcher, LLTokenizer
 
-KEPT = 128  # compiled grammars
-COMPILERS = 2  # so that a slow grammar does not hold up the next
+KEPT = 128  # the most compiled grammars to keep
+COMPILERS = 2  # With two threads, one slow grammar does not hold up the others.
 
 
 class Grammars:
-    """Nothing is imported or built before the first grammar. Masks are computed on so many `threads`.
+    """Nothing is imported or built before the first grammar. Up to `threads` threads compute masks.
 
-    Copies of a matcher share its lexer: the states that it has built, but also its lock and its failure.
-    So a grammar is compiled once for each thread, and a request whose copy fails can have one of its own.
+    Copies of a matcher share its lexer, which saves work, but they also share the lexer's lock and errors.
+    So a grammar is compiled once for each thread, and a request whose copy fails can get a private lexer.
     """
 
-    def __init__(self, folder: Path, vocab: int, eos_ids: Collection[int], threads: int) -> None:
-        self._folder, self._vocab, self._eos_ids, self._threads = folder, vocab, eos_ids, threads
+    def __init__(
+        self, load_tokenizer: Callable[[], Any], vocab: int, eos_ids: Collection[int], threads: int
+    ) -> None:
+        self._load_hf_tokenizer, self._vocab, self._eos_ids, self._threads = (
+            load_tokenizer,
+            vocab,
+            eos_ids,
+            threads,
+        )
         self._compilers = ThreadPoolExecutor(COMPILERS, "grammar")
-        self._kept: dict[tuple[str, int], Future[LLMatcher]] = {}  # longest unused first
+        self._kept: dict[tuple[str, int], Future[LLMatcher]] = {}  # the least recently used first
         self._loading = threading.Lock()
         self._tokenizer: LLTokenizer | None = None
         self._executor: LLExecutor | None = None
 
     @property
     def eos_ids(self) -> list[int]:
-        """The model's and the tokenizer's, once a grammar has been compiled."""
+        """The end tokens of the model and of the tokenizer. Empty until a grammar has been compiled."""
         return self._tokenizer.eos_tokens if self._tokenizer else []
 
     def compile(self, grammar: str, request_id: int, *, shared: bool) -> "Future[LLMatcher]":
-        """A matcher at the grammar's start, to be copied. Asking for an unshared one drops the shared."""
+        """A matcher at the grammar's start, to be copied. Without `shared`, the kept matcher is dropped."""
         key = grammar, request_id % self._threads
         future = self._kept.pop(key, None)
         if not (shared and future) or future.cancelled():
@@ -50,7 +56,7 @@ class Grammars:
         return future
 
     def masks(self, matchers: Sequence["LLMatcher"]) -> Ints:  # [matchers, words]
-        """A matcher that is complete, or that fails, allows EOS alone."""
+        """One bit for each token that is allowed next. A complete or failed matcher allows only EOS."""
         words = -(-self._vocab // 32)
         if not (matchers and self._tokenizer):
             return np.empty((0, words), np.int32)
@@ -73,20 +79,18 @@ class Grammars:
                 self._tokenizer = self._load_tokenizer()
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
-        matcher.compute_bitmask()  # The first is the slowest, and some grammars fail only here.
+        matcher.compute_bitmask()  # The first mask is the slowest, and some grammars fail only here.
         if matcher.is_error():
             error = matcher.get_error().removesuffix("\n<non-verbose/>")
             raise ValueError("it matches no text." if error.startswith("NoExtension") else error)
         return matcher
 
     def _load_tokenizer(self) -> "LLTokenizer":
-        """Unlike compiling and masks, this holds the GIL: steps pause for it, once."""
+        """Build llguidance's tokenizer. Unlike compiling, this holds the GIL, so steps pause for it once."""
         from llguidance.hf import from_tokenizer
 
-        from radixserve.models.tokenizer import load_tokenizer  # The front end imports this module too.
-
-        theirs = load_tokenizer(self._folder)
-        # Either vocabulary may be the larger: models pad theirs, and tokenizers name images.
-        known = len(theirs)
-        eos_ids = sorted(i for i in {*self._eos_ids, theirs.eos_token_id} if i is not None and i < known)
-        return from_tokenizer(theirs, max(self._vocab, known), eos_ids or None)
+        tokenizer = self._load_hf_tokenizer()
+        # Either vocabulary may be the larger: models pad tokenizer, and tokenizers name images.
+        known = len(tokenizer)
+        eos_ids = sorted(i for i in {*self._eos_ids, tokenizer.eos_token_id} if i is not None and i < known)
+        return from_tokenizer(tokenizer, max(self._vocab, known), eos_ids or None)

@@ -1,4 +1,4 @@
-"""The part of sampling that follows a request from token to token."""
+"""The part of sampling that depends on a request's earlier tokens: its penalties and its grammar."""
 
 from typing import TYPE_CHECKING
 
@@ -9,21 +9,22 @@ if TYPE_CHECKING:
 
 
 class LogitsProcessor:
-    """It lives on the host, with its request, so it outlasts preemption and there is nothing to free.
+    """One request's penalties and grammar matcher. It lives with the request, so it survives preemption.
 
-    The engine gives it each token as it learns of it: after `collect`, it has had that step's and no later.
+    The engine hands it each sampled token. After `collect`, it has seen that step's token and no later one.
     """
 
     def __init__(self, penalties: Penalties | None = None, matcher: "LLMatcher | None" = None) -> None:
         self.penalties, self.matcher = penalties, matcher
-        self.complete = False  # whether the grammar can take no more
-        self.error = ""  # If there is one, the last token is not to be used.
-        self.fault: Exception | None = None  # The same, but the request did nothing wrong.
+        self.complete = False  # whether the grammar allows no more tokens
+        # If either of these is set, the last sampled token must not be used.
+        self.error = ""  # why the grammar could not be followed
+        self.fault: Exception | None = None  # an exception in our own code
 
-    def take(self, token: int) -> None:
+    def accept(self, token: int) -> None:
         try:
             if self.penalties:
-                self.penalties.take(token)
+                self.penalties.accept(token)
             if matcher := self.matcher:
                 matcher.consume_token(token)
                 if matcher.is_stopped():

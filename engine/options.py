@@ -14,12 +14,12 @@ def option(
     most: float | None = None,
     off: int | None = None,
 ) -> Any:
-    """A field. With `most`, it is a number above 0 and up to that, or else `off`."""
+    """Declare an option. With `most`, its value must be `off`, or above 0 and at most `most`."""
     return field(default=default, metadata={"help": help, "choices": choices, "most": most, "off": off})
 
 
 def value_type(spec: Field[Any]) -> Any:
-    """An option's type, None aside."""
+    """The type of an option's value when it is not None."""
     return (get_args(spec.type) or [spec.type])[0]
 
 

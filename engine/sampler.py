@@ -1,8 +1,8 @@
-"""From hidden states to tokens and their log-probabilities."""
+"""Turns a step's hidden states into tokens and their log-probabilities."""
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import fields
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -13,24 +13,28 @@ from torch import Tensor
 
 from radixserve.engine.grammars import Grammars
 from radixserve.engine.logits_processor import LogitsProcessor
-from radixserve.engine.step import NO_LOGPROBS, SAMPLE, SPOILED, Step, TokenScore
+from radixserve.engine.sampling import NO_LOGPROBS, SAMPLE, SamplingMetadata
+from radixserve.engine.step import NOT_FINITE, Step, TokenScore
 from radixserve.ops.base import Logprobs, Ops
 from radixserve.ops.batch import Ints, Sampling
 from radixserve.ops.logits_processing import CHANGE, LogitsProcessorBatch
 
+Draws = NDArray[np.float64]
+_FILTERS = [field.name for field in fields(Sampling) if field.name != "draws"]
 
-class Chosen(NamedTuple):
-    """A run of output rows. They may still be on their way to the host."""
 
-    on_device: Tensor  # the tokens
-    tokens: Tensor
-    logits: Tensor  # [rows, 1], of the sampled tokens: see Ops.sample
+class Sampled(NamedTuple):
+    """The results for consecutive output rows. The host's copies are valid once the step is done."""
+
+    on_device: Tensor  # [rows] the tokens, for the next step to read
+    tokens: Tensor  # [rows]
+    logits: Tensor  # [rows, 1] each sampled token's logit, which is finite only if its row is: see Ops.sample
     logprobs: Logprobs | None
-    wanted: Ints
+    top_logprobs: Ints  # [rows] how many alternatives each row wants
 
-    def sound_tokens(self) -> list[int]:
+    def finite_tokens(self) -> list[int]:
         pairs = zip(self.tokens.tolist(), self.logits.tolist(), strict=True)
-        return [token if math.isfinite(logit) else SPOILED for token, (logit,) in pairs]
+        return [token if math.isfinite(logit) else NOT_FINITE for token, (logit,) in pairs]
 
     def scores(self, first_row: int) -> dict[int, TokenScore]:
         if self.logprobs is None:
@@ -38,9 +42,43 @@ class Chosen(NamedTuple):
         chosen, ids, values = (tensor.tolist() for tensor in self.logprobs)
         return {
             first_row + row: TokenScore(chosen[row], list(zip(ids[row], values[row], strict=True))[:top])
-            for row, top in enumerate(self.wanted.tolist())
+            for row, top in enumerate(self.top_logprobs.tolist())
             if top != NO_LOGPROBS
         }
+
+
+def sample(
+    ops: Ops, lm_head: Callable[[Tensor], Tensor], hidden: Tensor, step: Step, grammars: Grammars
+) -> list[Sampled]:
+    """Sample `ops.logit_rows` output rows at a time, which bounds the memory that their logits take."""
+    positions, any_random = step.batch.positions[step.batch.outputs], step.sampling["temperature"].any()
+    draws = random_draws(step.sampling["seed"], positions) if any_random else np.zeros(len(positions))
+    results = []
+    for first in range(0, len(positions), ops.logit_rows):
+        rows = slice(first, first + ops.logit_rows)
+        logits, metadata = lm_head(hidden[rows]), step.sampling[rows]
+        if processors := {row - first: p for row, p in step.processors.items() if first <= row < rows.stop}:
+            tokens = _sample_processed(ops, logits, metadata, draws[rows], _batch_of(processors, grammars))
+        else:
+            tokens = ops.sample(logits, _sampling(metadata, draws[rows]))
+        sampled_logits = ops.download(logits.gather(1, tokens.long().unsqueeze(1)))
+        if metadata["target"].max() != SAMPLE:
+            targets = ops.upload(metadata["target"].copy())
+            tokens = torch.where(targets == SAMPLE, tokens, targets)
+        top = min(int(metadata["top_logprobs"].max()), logits.shape[1])
+        logprobs = None
+        if top != NO_LOGPROBS:
+            logprobs = Logprobs(*map(ops.download, ops.logprobs(logits, tokens, top)))
+        results.append(
+            Sampled(tokens, ops.download(tokens), sampled_logits, logprobs, metadata["top_logprobs"])
+        )
+    return results
+
+
+def random_draws(seeds: NDArray[np.uint64], positions: Ints) -> Draws:
+    """Uniform in [0, 1). A draw depends only on seed and position, so a request can be resumed exactly."""
+    bits = _mix(_mix(seeds) + (positions + 1).astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15))
+    return (bits >> np.uint64(11)).astype(np.float64) / 2**53
 
 
 def _mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
@@ -50,65 +88,38 @@ def _mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
     return x ^ x >> np.uint64(31)
 
 
-def random_draws(seeds: NDArray[np.uint64], positions: Ints) -> NDArray[np.float64]:
-    """Uniform in [0, 1). A function of seed and position alone, so a request can be replayed or resumed."""
-    bits = _mix(_mix(seeds) + (positions + 1).astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15))
-    return (bits >> np.uint64(11)).astype(np.float64) / 2**53
+def _sampling(metadata: SamplingMetadata, draws: Draws) -> Sampling:
+    return Sampling(**{name: metadata[name].copy() for name in _FILTERS}, draws=draws)
 
 
-def _masks(guides: list[LogitsProcessor], grammars: Grammars) -> Ints:
-    try:
-        return grammars.masks([guide.matcher for guide in guides if guide.matcher])
-    except Exception as error:
-        if len(guides) != 1:  # Whose fault is it?
-            return np.concatenate([_masks([guide], grammars) for guide in guides])
-        guides[0].fault = error
-        return np.full((1, grammars.masks([]).shape[1]), -1, np.int32)
+def _sample_processed(
+    ops: Ops, logits: Tensor, metadata: SamplingMetadata, draws: Draws, batch: LogitsProcessorBatch
+) -> Tensor:
+    """Rows with a logits processor are sampled from a copy, so log-probabilities stay the model's own."""
+    rows = batch.rows
+    processed = ops.sample(ops.process_logits(logits, batch), _sampling(metadata[rows], draws[rows]))
+    if rows.tolist() == list(range(len(logits))):
+        return processed
+    others = _sampling(metadata, draws)
+    others.temperature[rows] = 0  # Greedy sampling is the cheapest way to pass over these rows.
+    return ops.sample(logits, others).index_copy_(0, ops.upload(rows).long(), processed)
 
 
-def _edits(guides: dict[int, LogitsProcessor], grammars: Grammars) -> LogitsProcessorBatch:
-    rows = sorted(guides, key=lambda row: guides[row].matcher is None)
-    masks = _masks([guide for guide in guides.values() if guide.matcher], grammars)
-    changes = [penalties.changes if (penalties := guides[row].penalties) else b"" for row in rows]
+def _batch_of(processors: dict[int, LogitsProcessor], grammars: Grammars) -> LogitsProcessorBatch:
+    rows = sorted(processors, key=lambda row: processors[row].matcher is None)
+    masks = _masks([each for each in processors.values() if each.matcher], grammars)
+    changes = [penalties.changes if (penalties := processors[row].penalties) else b"" for row in rows]
     starts = np.array([0, *accumulate(len(each) // CHANGE.itemsize for each in changes)], np.int32)
     return LogitsProcessorBatch(
         np.array(rows, np.int32), masks, np.frombuffer(b"".join(changes), CHANGE), starts
     )
 
 
-def _sample_edited(ops: Ops, logits: Tensor, s: Sampling, edits: LogitsProcessorBatch) -> Tensor:
-    """Edited rows are sampled apart: the others need no copy, and log-probabilities stay the model's."""
-    rows, edited = edits.rows, ops.process_logits(logits, edits)
-    if rows.tolist() == list(range(len(logits))):
-        return ops.sample(edited, s)
-    theirs = Sampling(s.temperature[rows], s.top_k[rows], s.top_p[rows], s.min_p[rows], s.draws[rows])
-    temperature = s.temperature.copy()
-    temperature[rows] = 0  # the cheapest way to pass over a row
-    tokens = ops.sample(logits, replace(s, temperature=temperature))
-    return tokens.index_copy_(0, ops.upload(rows).long(), ops.sample(edited, theirs))
-
-
-def choose(
-    ops: Ops, head: Callable[[Tensor], Tensor], hidden: Tensor, step: Step, grammars: Grammars
-) -> list[Chosen]:
-    c, positions = step.choices, step.batch.positions[step.batch.outputs]
-    draws = random_draws(c.seeds, positions) if c.temperature.any() else np.zeros(len(positions))
-    runs = []
-    for first in range(0, len(positions), ops.logit_rows):
-        rows = slice(first, first + ops.logit_rows)
-        logits = head(hidden[rows])
-        sampling = Sampling(c.temperature[rows], c.top_k[rows], c.top_p[rows], c.min_p[rows], draws[rows])
-        if guides := {row - first: guide for row, guide in step.guides.items() if first <= row < rows.stop}:
-            tokens = _sample_edited(ops, logits, sampling, _edits(guides, grammars))
-        else:
-            tokens = ops.sample(logits, sampling)
-        sampled = ops.download(logits.gather(1, tokens.long().unsqueeze(1)))
-        if c.targets[rows].max() != SAMPLE:
-            targets = ops.upload(c.targets[rows])
-            tokens = torch.where(targets == SAMPLE, tokens, targets)
-        top = min(int(c.top_logprobs[rows].max()), logits.shape[1])
-        logprobs = None
-        if top != NO_LOGPROBS:
-            logprobs = Logprobs(*map(ops.download, ops.logprobs(logits, tokens, top)))
-        runs.append(Chosen(tokens, ops.download(tokens), sampled, logprobs, c.top_logprobs[rows]))
-    return runs
+def _masks(processors: list[LogitsProcessor], grammars: Grammars) -> Ints:
+    try:
+        return grammars.masks([each.matcher for each in processors if each.matcher])
+    except Exception as error:
+        if len(processors) != 1:  # Try each request alone, so that only the one at fault fails.
+            return np.concatenate([_masks([each], grammars) for each in processors])
+        processors[0].fault = error
+        return np.full((1, grammars.masks([]).shape[1]), -1, np.int32)

@@ -1,117 +1,83 @@
-"""What goes into the engine and what comes out, with no tensors. All but guides is plain data."""
+"""What the scheduler gives the engine for one step, and what it gets back. Neither has tensors."""
 
-import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
-import numpy as np
-from numpy.typing import NDArray
-
+from radixserve.engine.grammars import Grammars
 from radixserve.engine.logits_processor import LogitsProcessor
-from radixserve.ops.batch import Batch, Floats, Ints
+from radixserve.engine.sampling import SAMPLE, SamplingMetadata
+from radixserve.ops.batch import Batch
+from radixserve.orders import Order, OrderResult
 
-SAMPLE = -1
-NO_LOGPROBS = -1
-SPOILED = -1  # in place of a token, where the logits are not finite
-
-_ROW = struct.Struct("=iiQfiff")  # the fields of Choices
-_ROWS = np.dtype(",".join(_ROW.format[1:]))
-
-
-class Key(Protocol):
-    @property
-    def namespace(self) -> str | None: ...
-    def __bytes__(self) -> bytes: ...
-
-
-class Order(Protocol):
-    """As the cache defines it."""
-
-    @property
-    def id(self) -> int: ...
-    @property
-    def action(self) -> str: ...
-    @property
-    def key(self) -> Key | None: ...
-    @property
-    def start(self) -> int: ...
-    @property
-    def pool(self) -> str: ...
-    @property
-    def source(self) -> Ints: ...
-    @property
-    def target(self) -> Ints: ...
-
-
-@dataclass(slots=True)
-class Choices:
-    """What to do with each output row's logits."""
-
-    targets: Ints  # the next token where it is known already, or SAMPLE
-    top_logprobs: Ints  # how many alternatives to report, or NO_LOGPROBS
-    seeds: NDArray[np.uint64]
-    temperature: Floats
-    top_k: Ints
-    top_p: Floats
-    min_p: Floats
-
-    @staticmethod
-    def pack(
-        target: int = SAMPLE,
-        top_logprobs: int | None = None,
-        seed: int = 0,
-        temperature: float = 0,
-        top_k: int = 0,
-        top_p: float = 1,
-        min_p: float = 0,
-    ) -> bytes:
-        """One row. A request packs its own once, so that a step need only join them."""
-        top = NO_LOGPROBS if top_logprobs is None else top_logprobs
-        return _ROW.pack(target, top, seed, temperature, top_k, top_p, min_p)
-
-    @classmethod
-    def unpack(cls, rows: bytes) -> Self:
-        table = np.frombuffer(rows, _ROWS)
-        return cls(*(table[name].copy() for name in _ROWS.names or ()))
+NOT_FINITE = -1  # in place of the token of a row whose logits are NaN or infinite
 
 
 @dataclass(slots=True)
 class Step:
-    """A token id of -1 - r stands for the token that the step before gives its output row r."""
+    """One forward pass. An output row is a token whose logits are wanted: see `Batch.outputs`.
+
+    When steps overlap, a token id of -1 - r stands for what the previous step samples in its output row r.
+    """
 
     batch: Batch
-    choices: Choices
+    sampling: SamplingMetadata
     orders: Sequence[Order] = ()
-    guides: dict[int, LogitsProcessor] = field(default_factory=dict)  # by output row, where there is one
+    processors: dict[int, LogitsProcessor] = field(default_factory=dict)  # by output row
 
 
 class TokenScore(NamedTuple):
+    """A token's log-probability, and the likeliest tokens at its position with theirs."""
+
     logprob: float
-    top: list[tuple[int, float]]  # likeliest first
-
-
-class Answer(NamedTuple):
-    """To an order for a tier."""
-
-    id: int
-    length: int = 0
-    tier: str = ""
+    top: list[tuple[int, float]]
 
 
 class TierUsage(NamedTuple):
-    """In bytes, which are 0 where the tier does not tell. The counts are since the start."""
+    """A storage tier's figures in bytes, or 0 where the tier does not tell. Counts are since the start."""
 
     used: int
     capacity: int
     read: int
     written: int
-    faults: int  # entries that could not be read or written
+    faults: int  # the number of entries that could not be read or written
 
 
 @dataclass(slots=True)
 class StepResult:
-    tokens: list[int]  # for each output row
-    scores: dict[int, TokenScore] = field(default_factory=dict)  # by output row, where asked for
-    finished_orders: list[int] = field(default_factory=list)  # its copies
-    answers: list[Answer] = field(default_factory=list)  # to orders of this step or earlier ones
+    """What a step gives each sequence of its batch. The keys are the sequences' indices."""
+
+    tokens: list[list[int]]  # none in the middle of a prompt, and otherwise one or more
+    # Where asked for: the scores of the prompt's tokens, and then those of `tokens`.
+    scores: dict[int, list[TokenScore]] = field(default_factory=dict)
+    not_finite: set[int] = field(default_factory=set)  # the sequences with NaN or infinite logits
+    order_results: list[OrderResult] = field(default_factory=list)  # for this step's orders, or earlier ones
+
+    @classmethod
+    def from_rows(cls, step: Step, tokens: Sequence[int], scores: Mapping[int, TokenScore]) -> Self:
+        """Group the output rows' tokens and scores by sequence."""
+        sequences, targets = step.batch.sequences, step.sampling["target"].tolist()
+        result = cls([[] for _ in range(sequences.max(initial=-1) + 1)])
+        sequence_of = sequences[step.batch.outputs].tolist()
+        for sequence, token, target in zip(sequence_of, tokens, targets, strict=True):
+            if token == NOT_FINITE:
+                result.not_finite.add(sequence)
+            elif target == SAMPLE:
+                result.tokens[sequence].append(token)
+        for row, score in scores.items():
+            result.scores.setdefault(sequence_of[row], []).append(score)
+        return result
+
+
+class StepRunner(Protocol):
+    """The engine, as the scheduler sees it. Steps run in the order in which they are submitted."""
+
+    asynchronous: bool  # whether `submit` returns before the step is done, as on a GPU
+    prefill_tokens: int  # the most prompt tokens in a step
+    grammars: Grammars
+
+    def submit(self, step: Step) -> Any:
+        """Start a step, and return a handle for `collect`."""
+
+    def collect(self, pending: Any) -> StepResult:
+        """Wait for a step's result."""

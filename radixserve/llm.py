@@ -42,7 +42,7 @@ class LLM:
             reasoning_parser=settings.reasoning_parser,
         )
         self._intake = Intake(tokenizer, ready)
-        # One thread does all the scheduling: callers take turns, and Ctrl-C never lands inside a step.
+        # One thread does all the scheduling, so callers take turns and Ctrl-C never interrupts a step.
         self._worker = Worker()
         self._open: dict[int, tuple[Generation, Inbox]] = {}
         self._abandoned: deque[int] = deque()
@@ -91,7 +91,7 @@ class LLM:
                     unfinished -= part.finish_reason is not None
                     yield part
         finally:
-            # The garbage collector may close a stream on any thread, so this waits for none.
+            # The garbage collector may close a stream on any thread, so this must not wait for the worker.
             self._abandoned.extend(generation.request.id for generation in generations if unfinished)
 
     def _start(self, generations: list[Generation], inbox: Inbox) -> None:
@@ -107,7 +107,7 @@ class LLM:
         return flushed
 
     def _step(self, waiting: Inbox) -> None:
-        if waiting:  # Another caller's step has filled it.
+        if waiting:  # A step that another caller ran has filled this inbox.
             return
         self._abort_abandoned()
         self._hand_out(self._scheduler.step())
@@ -121,12 +121,12 @@ class LLM:
                 inbox.append(part := generation.advance(output))
                 if not part.finish_reason:
                     continue
-            except Exception as error:  # It is for this request's caller, who may be on another thread.
+            except Exception as error:  # The request's own caller, perhaps on another thread, must raise it.
                 inbox.append(error)
             self._abort(output.id)
 
     def _settle(self) -> None:
-        """Let the tiers finish, since no step may ever follow."""
+        """Let the tiers finish their orders now, since the caller may never run another step."""
         while self._scheduler.cache.transferring and not self._open:
             self._scheduler.step()
 

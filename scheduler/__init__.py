@@ -1,1 +1,1 @@
-"""Admits, batches and retires requests. It sees token ids, and neither text nor tensors."""
+"""The scheduler decides which requests' tokens each step computes. Start at `Scheduler.step`."""

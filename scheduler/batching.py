@@ -1,93 +1,111 @@
-"""Lays a planned step out as flat arrays."""
+"""Lays a planned step out as the flat arrays that the engine takes."""
 
 from bisect import bisect
 from collections.abc import Sequence
 from operator import attrgetter
+from typing import NamedTuple
 
 import numpy as np
 
-from radixserve.cache import BasePrefixCache, Order
-from radixserve.cache.lease import STATE_POOL
+from radixserve.cache import Lease, Order
+from radixserve.cache.protocol import SchedulerCache
 from radixserve.engine.logits_processor import LogitsProcessor
-from radixserve.engine.step import Choices, Step
+from radixserve.engine.sampling import join_rows, pack_row
+from radixserve.engine.step import Step
 from radixserve.ops.batch import Batch, Ints, SlotTable, StateTable
 from radixserve.prefix import common_tokens
-from radixserve.scheduler.planner import Work
-from radixserve.scheduler.request import Request
+from radixserve.scheduler.request import Request, ScheduledRequest
+
+
+class _Place(NamedTuple):
+    """A sequence's place in the batch's order."""
+
+    lease: Lease
+    published: int  # Only published tokens can be shared, so the place holds until the lease publishes more.
+    slots: bytes  # those of the published tokens: the key to sort by
+
+
+class Batcher:
+    """Puts sequences that share a prefix next to each other, so that attention reads shared keys once.
+
+    Few requests join or leave between two steps, so the batcher keeps the order of those that stay.
+    """
+
+    def __init__(self, cache: SchedulerCache) -> None:
+        self._cache = cache
+        self._order: list[_Place] = []
+        self._shared = [0]  # the slots that each place has in common with the one before, and a last 0
+        self._sampled_rows: dict[Request, int] = {}  # each request's output row in the previous step
+
+    def build(
+        self, planned: list[ScheduledRequest], orders: Sequence[Order]
+    ) -> tuple[list[ScheduledRequest], Step]:
+        """Returns the requests in the order of the step's sequences, and the step."""
+        batch = self._arrange(planned)
+        token_ids: list[int] = []
+        outputs: list[int] = []
+        sampling_rows: list[bytes] = []
+        processors: dict[int, LogitsProcessor] = {}
+        previous_rows, self._sampled_rows = self._sampled_rows, {}
+        for each in batch:
+            request = each.request
+            if not each.decodes:
+                outputs += [len(token_ids) + position - each.start for position in each.scoring]
+                sampling_rows += [pack_row(request.spec, request.tokens[p + 1]) for p in each.scoring]
+                token_ids += request.tokens[each.start : each.end]
+            elif each.start < len(request.tokens):
+                token_ids.append(request.tokens[each.start])
+            else:  # The previous step is still sampling this token.
+                token_ids.append(-1 - previous_rows[request])
+            if each.samples:
+                self._sampled_rows[request] = row = len(outputs)
+                outputs.append(len(token_ids) - 1)
+                sampling_rows.append(request.sampling_row)
+                if request.processor:
+                    processors[row] = request.processor
+        return batch, Step(
+            self._flatten(batch, token_ids, outputs), join_rows(sampling_rows), orders, processors
+        )
+
+    def _flatten(self, batch: list[ScheduledRequest], token_ids: list[int], outputs: list[int]) -> Batch:
+        ends = _ints([each.end for each in batch])
+        counts = ends - _ints([each.start for each in batch])
+        offsets = ends - counts.cumsum(dtype=np.int32)  # a token's position, less its index in the step
+        sequences = np.repeat(np.arange(len(batch), dtype=np.int32), counts)
+        positions = np.arange(len(token_ids), dtype=np.int32) + offsets[sequences]
+        starts, shared = _ints([each.lease.start for each in batch]), _ints(self._shared[:-1])
+        tables = {pool: SlotTable(slots, starts, shared) for pool, slots in self._cache.slot_tables().items()}
+        flat = Batch(_ints(token_ids), positions, sequences, _ints(outputs), tables)
+        if (states := self._cache.state_table(each.lease for each in batch)) is not None:
+            flat.states = StateTable(states, np.full(len(token_ids), -1, np.int32))
+            for sequence, each in enumerate(batch):
+                for length, state in each.saves:
+                    flat.states.saves[length - 1 - offsets[sequence]] = state
+        return flat
+
+    def _arrange(self, planned: list[ScheduledRequest]) -> list[ScheduledRequest]:
+        """Sort by slots, so that sequences with a common prefix are neighbours. Note what they share."""
+        order, shared = self._order, self._shared
+        by_lease = {each.lease: each for each in planned}
+        outdated = [
+            i
+            for i, (lease, published, _) in enumerate(order)
+            if lease not in by_lease or by_lease[lease].request.num_published_tokens != published
+        ]
+        for i in reversed(outdated):
+            del order[i]
+            shared[i : i + 2] = [min(shared[i : i + 2])]
+        placed = {place.lease for place in order} if len(order) < len(planned) else by_lease
+        for each in [each for each in planned if each.lease not in placed]:
+            published = each.request.num_published_tokens
+            slots = each.lease.slots()[:published].tobytes()
+            i = bisect(order, slots, key=attrgetter("slots"))
+            before = common_tokens(order[i - 1].slots, slots) if i else 0
+            after = common_tokens(slots, order[i].slots) if i < len(order) else 0
+            order.insert(i, _Place(each.lease, published, slots))
+            shared[i : i + 1] = before, after
+        return [by_lease[place.lease] for place in order]
 
 
 def _ints(values: list[int]) -> Ints:
     return np.fromiter(values, np.int32, len(values))
-
-
-def _states(works: list[Work], tokens: int) -> StateTable:
-    saves, first = np.full(tokens, -1, np.int32), 0
-    for work in works:
-        for length, state in work.saves:
-            saves[first + length - 1 - work.start] = state
-        first += work.end - work.start
-    return StateTable(_ints([work.lease.slots(STATE_POOL)[0] for work in works]), saves)
-
-
-class Batcher:
-    """Few requests join or leave from one step to the next, so it keeps the order of those that stay."""
-
-    def __init__(self, cache: BasePrefixCache, pools: Sequence[str]) -> None:
-        self._cache, self._pools = cache, [pool for pool in pools if pool != STATE_POOL]
-        self._recurrent = STATE_POOL in pools
-        self._order: list[Request] = []
-        self._shared = [0]  # the slots that each has in common with the one before, and a last 0
-
-    def build(self, works: list[Work], orders: Sequence[Order]) -> Step:
-        """Gives each work its output row."""
-        works = self._arrange(works)
-        token_ids: list[int] = []
-        outputs: list[int] = []
-        choices: list[bytes] = []
-        guides: dict[int, LogitsProcessor] = {}
-        for work in works:
-            request = work.request
-            if not work.decodes:
-                offset = len(token_ids) - work.start
-                token_ids += request.tokens[work.start : work.end]
-                for position in work.scoring:
-                    outputs.append(offset + position)
-                    choices.append(Choices.pack(request.tokens[position + 1], request.spec.top_logprobs))
-            elif work.end > len(request.tokens):  # still in the engine
-                token_ids.append(-1 - request.sampled_row)
-            else:
-                token_ids.append(request.tokens[work.start])
-            work.row = len(outputs)
-            if work.samples:
-                request.sampled_row = work.row
-                outputs.append(len(token_ids) - 1)
-                choices.append(request.choice)
-                if request.guide:
-                    guides[work.row] = request.guide
-
-        ends = _ints([work.end for work in works])
-        counts = ends - _ints([work.start for work in works])
-        sequences = np.repeat(np.arange(len(works), dtype=np.int32), counts)
-        positions = (
-            np.arange(len(token_ids), dtype=np.int32) + (ends - counts.cumsum(dtype=np.int32))[sequences]
-        )
-        starts, shared = _ints([work.lease.start for work in works]), _ints(self._shared[:-1])
-        tables = {pool: SlotTable(self._cache.slot_table(pool), starts, shared) for pool in self._pools}
-        states = _states(works, len(token_ids)) if self._recurrent else None
-        batch = Batch(_ints(token_ids), positions, sequences, _ints(outputs), tables, states)
-        return Step(batch, Choices.unpack(b"".join(choices)), orders, guides)
-
-    def _arrange(self, works: list[Work]) -> list[Work]:
-        """Sort by slots, which makes neighbours of those that share a prefix, and find what they share."""
-        work_of, order, shared = {work.request: work for work in works}, self._order, self._shared
-        for i in reversed([i for i, r in enumerate(order) if not r.placed or r not in work_of]):
-            order.pop(i).placed = False
-            shared[i : i + 2] = [min(shared[i : i + 2])]
-        for request in [request for request in work_of if not request.placed]:
-            slots, request.placed = request.neighbourhood, True
-            i = bisect(order, slots, key=attrgetter("neighbourhood"))
-            before = common_tokens(order[i - 1].neighbourhood, slots) if i else 0
-            after = common_tokens(slots, order[i].neighbourhood) if i < len(order) else 0
-            order.insert(i, request)
-            shared[i : i + 1] = before, after
-        return [work_of[request] for request in order]

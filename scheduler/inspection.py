@@ -9,7 +9,7 @@ from radixserve.engine.step import TierUsage
 from radixserve.scheduler.messages import Explain, Explained, Inspect, Snapshot
 from radixserve.scheduler.stats import Stats
 
-# A picture walks the whole tree, so the last one is shown until it has cost only this share of the time.
+# Drawing walks the whole tree, so a picture is reused until drawing takes only this share of the time.
 PICTURE_SHARE = 0.01
 
 
@@ -26,15 +26,14 @@ class Inspector:
         self._explaining[command.id] = RadixKey(command.tokens, command.namespace), Lookup()
 
     def explained(self) -> list[Explained]:
-        """Those that no longer wait for a tier."""
+        """The replies to the Explain commands that no longer wait for a tier."""
         cache, replies = self._cache, []
         for number, (key, lookup) in list(self._explaining.items()):
             if cache.look_up(key, lookup):
                 del self._explaining[number]
                 pools = cache.explain(key)
                 stored = lookup.length if lookup.gains(pools.cached) else 0
-                lacks = next((pool for pool in cache.usage() if pool != "full"), "")
-                replies.append(Explained(number, pools, stored, lookup.tier, lacks))
+                replies.append(Explained(number, pools, stored, lookup.tier, cache.limiting_pool(key)))
         return replies
 
     def snapshot(self, command: Inspect, running: int, waiting: int) -> Snapshot:

@@ -1,49 +1,35 @@
 """What the front end and the scheduler tell each other."""
 
-from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct
 
-from radixserve.cache.base import Explanation, PoolUsage
+from radixserve.cache.inspection import Explanation, PoolUsage
 from radixserve.cache.picture import Box
+from radixserve.engine.sampling import SamplingSettings
 from radixserve.engine.step import TierUsage, TokenScore
 
 FinishReason = Literal["stop", "length", "abort"]
 
 
-class Generate(Struct, tag=True):
-    """Sent again with the `output` so far, a request goes on with the tokens it would have had."""
+class Generate(SamplingSettings, tag=True):
+    """A request. If it is sent again with its `output` so far, it continues exactly as it would have."""
 
     id: int
     prompt: list[int]
     max_tokens: int  # `output` included
     output: list[int] = []
-    seed: int = 0
-    temperature: float = 0
-    top_k: int = 0
-    top_p: float = 1
-    min_p: float = 0
-    stop_ids: list[int] = []
-    top_logprobs: int | None = None  # None for no log-probabilities at all
-    score_prompt: bool = False
+    score_prompt: bool = False  # whether to report the log-probabilities of the prompt's tokens
     score_from: int = 0  # Tokens up to this one are not scored, so those before it can come from the cache.
-    namespace: str | None = None
-    stream: bool = True  # if not, the front end is woken only at the end
-    # The first two count the tokens of the output, and the third those of the prompt too.
-    presence_penalty: float = 0
-    frequency_penalty: float = 0
-    repetition_penalty: float = 1
-    logit_bias: dict[int, float] = {}
-    min_tokens: int = 0  # to sample before any of `stop_ids` can be
-    # For llguidance, and known to compile. Once it is complete, the request ends with the reason "stop".
-    grammar: str | None = None
-    boundaries: list[int] = []  # lengths at which later prompts are likely to part from this one
+    namespace: str | None = None  # the cache_salt
+    stream: bool = True  # If not, the front end gets a single Output at the end.
+    grammar: str | None = None  # for llguidance; once it is complete, the request ends with "stop"
+    boundaries: list[int] = []  # lengths at which later prompts are likely to diverge from this one
     pins: dict[int, float] = {}  # lengths of prefixes to keep, and for how many seconds
 
     @property
     def weight(self) -> int:
-        """The memory that it takes before it has any output, as a number of prompt tokens."""
+        """The memory that the request takes before it has any output, counted in prompt tokens."""
         scored = len(self.prompt) - self.score_from if self.score_prompt else 0
         tokens = len(self.prompt) + len(self.stop_ids) + scored * (self.top_logprobs or 0)
         return tokens + 4 * len(self.logit_bias) + len(self.grammar or "") // 32
@@ -60,7 +46,7 @@ class Flush(Struct, tag=True):
 
 class Explain(Struct, tag=True):
     id: int
-    tokens: list[int]  # those that a request could take from the cache
+    tokens: list[int]  # the part of a prompt that a request could take from the cache
     namespace: str | None = None
 
 
@@ -70,7 +56,7 @@ class Inspect(Struct, tag=True):
 
 
 class Quit(Struct, tag=True):
-    """The process ends, once the tiers have written what they were given."""
+    """Ends the process, once the tiers have finished their orders."""
 
 
 class Output(Struct, tag=True, array_like=True, gc=False):
@@ -80,10 +66,10 @@ class Output(Struct, tag=True, array_like=True, gc=False):
     cached_tokens: int = 0
     tokens: list[int] = []
     finish: FinishReason | None = None
-    scores: Sequence[TokenScore] = ()
-    prompt_scores: Sequence[TokenScore] = ()  # of the tokens after `score_from`, in the first Output
-    error: str | None = None  # why it cannot go on; it has then finished
-    fault: bool = False  # whether that is our fault, and not the request's
+    scores: list[TokenScore] = []
+    prompt_scores: list[TokenScore] = []  # of the tokens after `score_from`, in the first Output
+    error: str | None = None  # why the request has ended early
+    fault: bool = False  # whether the error is the server's fault, rather than the request's
 
 
 class Flushed(Struct, tag=True, array_like=True):
@@ -94,18 +80,18 @@ class Flushed(Struct, tag=True, array_like=True):
 class Explained(Struct, tag=True, array_like=True):
     id: int
     pools: Explanation
-    stored: int  # tokens that a request would have after loading from a tier, or 0
+    stored: int  # the cache hit that a request would get after loading from a tier, or 0
     tier: str
-    lacks: str  # the pool that can keep a request from resuming within its match, if any
+    lacks: str  # the pool that keeps a request from resuming at the end of its match, if any
 
 
 class Histogram(Struct):
-    counts: list[int]  # up to each of stats.BOUNDS, and past the last
+    counts: list[int]  # a bucket for each of stats.BOUNDS, and one for all that is larger
     seconds: float = 0
 
 
 class Snapshot(Struct, tag=True, array_like=True):
-    """Counts are since the start."""
+    """The scheduler's load and statistics. Counts are since its start."""
 
     id: int
     running: int

@@ -29,5 +29,5 @@ class Options(EngineOptions):
 
     @property
     def prefill_tokens(self) -> int | None:
-        """None leaves it to the device."""
+        """The most prompt tokens in a step, or None for the device's default."""
         return UNCHUNKED if self.chunked_prefill_size == -1 else self.chunked_prefill_size

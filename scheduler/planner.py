@@ -1,215 +1,136 @@
-"""Decides which tokens a step computes. It needs requests and a cache, and no model."""
+"""Decides which tokens a step computes. It needs requests and a cache, and no model.
 
-from bisect import bisect_left
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+There are no prefill and decode phases. Each step gives every decoding request its one token, shares a budget
+of prompt tokens among the other running requests, and admits waiting requests with what is left.
+"""
 
-from msgspec import Struct
-
-from radixserve.cache import BasePrefixCache, Lease, Lookup, MatchPrefixParams, RadixKey
+from radixserve.cache import RadixKey
+from radixserve.cache.protocol import SchedulerCache
+from radixserve.scheduler.admission import admissions
+from radixserve.scheduler.options import Options
 from radixserve.scheduler.pace import Pace
-from radixserve.scheduler.queue import MIN_SHARED, Queue
-from radixserve.scheduler.request import Request
-
-# Slots left for each running request to grow into, so that admitting one does not preempt another.
-HEADROOM = 16
-STEPS_IN_FLIGHT = 2
-NOTHING = range(0)
+from radixserve.scheduler.queue import Queue
+from radixserve.scheduler.request import Request, ScheduledRequest
+from radixserve.scheduler.stats import Stats
 
 
-@dataclass(frozen=True)
-class Budget:
-    prefill_tokens: int  # a step; requests that are one token behind ride free
-    running: int
-    pace: Pace | None = None  # cuts prompts shorter still, beside a stream
+class Planner:
+    """Owns the waiting queue and the running requests, and makes all of their calls to the cache."""
 
+    def __init__(
+        self, cache: SchedulerCache, options: Options, prefill_tokens: int, stats: Stats, pace: Pace | None
+    ) -> None:
+        self.queue = Queue(cache, options.schedule_policy)
+        self.running: list[Request] = []  # in the order of admission
+        self.steps = 0
+        self._cache, self._stats, self._pace = cache, stats, pace
+        self._prefill_tokens, self._max_running = prefill_tokens, options.max_running_requests
 
-class Work(Struct, gc=False):
-    """Tokens [start, end) of a request, which may have been preempted or ended by the time they are done."""
+    def plan(self) -> list[ScheduledRequest]:
+        self.steps += 1
+        batch, others = self._schedule_decodes()
+        budget, was_running = self._prefill_tokens, len(self.running)
+        streams_wait = (others or self.queue) and any(each.request.spec.stream for each in batch)
+        if pace := self._pace if streams_wait else None:
+            pace.begin(batch)
+        for request in others:
+            budget -= self._catch_up(request, batch, budget, pace)
+        # A step that had to preempt a request admits none.
+        if budget and self.queue and len(self.running) == was_running < self._max_running:
+            for request in admissions(
+                self.queue, self.running, self._cache, self._prefill_tokens, self._stats
+            ):
+                budget -= self._catch_up(request, batch, budget, pace)
+                if not budget or len(self.running) == self._max_running:
+                    break
+        return batch
 
-    request: Request
-    lease: Lease
-    start: int
-    end: int
-    scoring: range  # positions whose logits score the prompt
-    samples: bool
-    decodes: bool  # whether it is just the request's latest sample
-    saves: Sequence[tuple[int, int]] = ()  # states to save: after how many tokens, and where
-    row: int = 0  # the output row of its sample, which follows those of `scoring`
+    def mark_computed(self, scheduled: ScheduledRequest) -> None:
+        """Note that a running request's step is done. Each chunk of a prompt is published at once."""
+        scheduled.request.num_computed_tokens = scheduled.end
+        if not (scheduled.decodes and scheduled.end % self._cache.publish_interval):
+            self._publish(scheduled.request)
 
+    def remove(self, request: Request, keep_work: bool = True) -> None:
+        """Take out a waiting or running request. With `keep_work`, its tokens go into the cache."""
+        if not request.lease:
+            return self.queue.remove(request)
+        if keep_work:
+            # The tokens of a step in flight count as computed, since any step that reads them runs later.
+            request.num_computed_tokens = request.num_scheduled_tokens
+            self._publish(request)
+        self._cache.release(request)
+        self.running.remove(request)
 
-def plan_batch(queue: Queue, running: list[Request], cache: BasePrefixCache, budget: Budget) -> list[Work]:
-    """Let running requests catch up, oldest first, and admit waiting ones with what is left."""
-    works, others = _decode_together(running, cache)
-    left, before = budget.prefill_tokens, len(running)
-    pace = budget.pace if (others or queue) and any(work.request.spec.stream for work in works) else None
-    if pace:
-        pace.begin(pace.effort(len(works), sum(work.start for work in works)))
+    def _schedule_decodes(self) -> tuple[list[ScheduledRequest], list[Request]]:
+        """Schedule the requests that only need a slot for their latest sample, and return the others too.
 
-    def catch_up(request: Request) -> int:
-        """Returns how much of the budget it took."""
-        decoding = request.behind == 1 and request.scheduled >= request.prompt_length
-        count = 1 if decoding else min(request.behind, left)
-        if not (count and request.lease and request.lease.ready):
+        Most work is of this kind, and one call to the cache for each would take longer than a GPU's step.
+        """
+        batch, others = [], []
+        for request in self.running:
+            start, end, lease = request.num_scheduled_tokens, request.num_expected_tokens, request.lease
+            if lease and request.prompt_length <= start == lease.length == end - 1 < request.max_computed:
+                batch.append(ScheduledRequest(request, lease, start, end, True))
+            else:
+                others.append(request)
+        if batch and not self._cache.allocate_next([each.lease for each in batch]):
+            return [], self.running.copy()
+        for each in batch:
+            each.request.num_scheduled_tokens = each.end
+            each.request.num_expected_tokens += 1
+        return batch, others
+
+    def _catch_up(
+        self, request: Request, batch: list[ScheduledRequest], budget: int, pace: Pace | None
+    ) -> int:
+        """Add the request's next tokens to the batch. Returns how much of the prefill budget that used."""
+        decoding = request.decoding
+        count = 1 if decoding else min(request.behind, budget)
+        if not (count and request.lease):
             return 0
-        spent = 0 if decoding else count
-        if pace and spent and (count := pace.take(count, request.scheduled)) < spent:
-            spent = left
+        used = 0 if decoding else count
+        if pace and used and (count := pace.take(count, request.num_scheduled_tokens)) < used:
+            used = budget  # The step has no time for any more.
         if not count:
-            return spent
-        while not cache.allocate(request, request.scheduled + count):
-            if _preempt(works, queue, running, cache) is request:
+            return used
+        while not self._cache.allocate(request, request.num_scheduled_tokens + count):
+            if self._preempt_newest(batch) is request:
                 return 0
-        works.append(_schedule(request, count, decoding, queue, cache))
-        return spent
+        batch.append(self._schedule(request, count, decoding))
+        return used
 
-    for request in others:
-        left -= catch_up(request)
-    if left and queue and len(running) == before < budget.running:
-        for request in _admissions(queue, running, cache, budget):
-            left -= catch_up(request)
-            if not left or len(running) == budget.running:
-                break
-    return works
+    def _schedule(self, request: Request, count: int, decodes: bool) -> ScheduledRequest:
+        assert request.lease
+        spec, start, end = request.spec, request.num_scheduled_tokens, request.num_scheduled_tokens + count
+        scoring = range(max(start, request.unscored.start), min(end, request.unscored.stop))
+        samples = end == request.num_expected_tokens
+        scheduled = ScheduledRequest(request, request.lease, start, end, decodes, samples, scoring)
+        if not decodes:
+            # The last token is always computed, so a prompt that is sent again resumes just before it.
+            returns = [*spec.boundaries, spec.score_from, request.prompt_length - 1]
+            key, branches = RadixKey(request.tokens, spec.namespace), self.queue.branches(request)
+            scheduled.saves = self._cache.mark(request, key, range(start, end), returns, branches, spec.pins)
+        request.num_scheduled_tokens = end
+        request.num_expected_tokens += samples
+        return scheduled
 
+    def _preempt_newest(self, batch: list[ScheduledRequest]) -> Request:
+        """Send the newest running request back to the queue. Its work stays in the cache until evicted."""
+        victim = self.running[-1]
+        for scheduled in [each for each in batch if each.request is victim]:
+            batch.remove(scheduled)
+            victim.num_scheduled_tokens = scheduled.start
+        self.remove(victim)
+        self.queue.put_back(victim)
+        return victim
 
-def publish(request: Request, cache: BasePrefixCache) -> None:
-    cache.publish(request, request.key(request.confirmed))
-    _note_neighbourhood(request)
-    while request.pins and request.pins[-1][0] <= request.confirmed:
-        length, seconds = request.pins.pop()
-        # A place that the match passed may have no state or window. Where the match ended has.
-        if length < request.resumed and cache.probe(request.key(length)) < length:
-            length = request.resumed
-        request.refused_pins += not cache.pin(request.key(length), seconds)
-
-
-def retire(request: Request, running: list[Request], cache: BasePrefixCache) -> None:
-    """Take a request out of the batch. Its work goes into the cache, not away.
-
-    So does that of a step in flight, since any step that reads it comes later.
-    """
-    request.confirmed = request.scheduled
-    publish(request, cache)
-    cache.release(request)
-    running.remove(request)
-
-
-def forget(request: Request, cache: BasePrefixCache) -> None:
-    """Drop the prefix of a request whose numbers went bad, since any part of it may be the cause.
-
-    What others are using stays. If that is bad, they will drop it in turn.
-    """
-    held = range(1, len(request.tokens) + 1)
-    bisect_left(held, True, key=lambda length: cache.drop(request.key(length)))
-
-
-def _decode_together(running: list[Request], cache: BasePrefixCache) -> tuple[list[Work], list[Request]]:
-    """Schedule those that need only the slot of their latest sample, and return the others.
-
-    Most work is of this kind, and a call to the cache for each would cost more than a GPU's step.
-    """
-    works, others = [], []
-    for request in running:
-        start, end, lease = request.scheduled, request.expected, request.lease
-        if (
-            lease
-            and lease.ready
-            and request.prompt_length <= start == lease.length == end - 1 < request.computable
-        ):
-            works.append(Work(request, lease, start, end, NOTHING, True, True))
-        else:
-            others.append(request)
-    if works and not cache.allocate_next([work.lease for work in works]):
-        return [], running.copy()
-    for work in works:
-        work.request.scheduled = work.end
-        work.request.expected += 1
-    return works, others
-
-
-def _admissions(
-    queue: Queue, running: list[Request], cache: BasePrefixCache, budget: Budget
-) -> Iterator[Request]:
-    """Waiting requests, best first, each moved to `running` only when it is asked for."""
-    prefilling = [request for request in running if request.confirmed + 1 < len(request.tokens)]
-    promised = sum(request.behind for request in prefilling)
-    for request in queue.ranked(cache):
-        if _follows(request, prefilling, cache):
-            continue
-        key, lookup, headroom = request.reusable(), request.lookup, HEADROOM * len(running)
-        if may_start := cache.look_up(key, lookup):
-            length = cache.match_prefix(MatchPrefixParams(key, request, cow_mamba=True)).length
-            needed = len(request.tokens) - length + promised + headroom
-            # A request that does not fit is not passed over, or a long one could wait for ever.
-            if not cache.has_room(request, needed, STEPS_IN_FLIGHT * budget.prefill_tokens + headroom):
-                return cache.release(request)
-        if not may_start or cache.fetch(request, key, lookup):  # It waits for the tier, and keeps its room.
-            promised += len(request.tokens) - (lookup.length if lookup.spent else lookup.start)
-            continue
-        _start(request, length)
-        queue.remove(request)
-        running.append(request)
-        prefilling.append(request)
-        yield request
-        promised += request.behind
-
-
-def _follows(request: Request, prefilling: list[Request], cache: BasePrefixCache) -> bool:
-    """Whether another request is about to publish the tokens that this one would compute next."""
-    if not prefilling:
-        return False
-    reusable = request.reusable()
-    cached = request.likely_cached = cache.probe(reusable)
-    for other in prefilling:
-        # What it has published and this one could not resume at, waiting will not bring.
-        end = max(cached + MIN_SHARED, other.confirmed + 1)
-        last = slice(end - MIN_SHARED, end)
-        alike = end <= len(reusable.token_ids) and other.tokens[last] == request.tokens[last]
-        if alike and cache.would_share(request.key(end), other.key(end)):
-            return True
-    return False
-
-
-def _start(request: Request, length: int) -> None:
-    request.resume_at(length)
-    if request.cached_tokens is None:
-        request.cached_tokens = cached = min(length, len(request.spec.prompt))
-        loaded = request.lookup.loaded
-        request.loaded = request.lookup.tier, len(range(loaded.start, min(loaded.stop, cached)))
-    request.lookup = Lookup()
-    _note_neighbourhood(request)
-
-
-def _preempt(works: list[Work], queue: Queue, running: list[Request], cache: BasePrefixCache) -> Request:
-    """Send the newest request back to the queue, and take it out of this step."""
-    victim = running[-1]
-    for work in [work for work in works if work.request is victim]:
-        works.remove(work)
-        victim.scheduled = work.start
-    retire(victim, running, cache)
-    queue.put_back(victim)
-    return victim
-
-
-def _schedule(request: Request, count: int, decodes: bool, queue: Queue, cache: BasePrefixCache) -> Work:
-    assert request.lease
-    start, end = request.scheduled, request.scheduled + count
-    scoring = range(max(start, request.unscored.start), min(end, request.unscored.stop))
-    work = Work(request, request.lease, start, end, scoring, end == request.expected, decodes)
-    if not decodes:
-        # The last token is always computed again, so a prompt that is sent again resumes just before it.
-        returns = [*request.spec.boundaries, request.spec.score_from, request.prompt_length - 1]
-        key = RadixKey(request.tokens, request.spec.namespace)
-        work.saves = cache.mark(
-            request, key, range(start, end), returns, queue.branches(request), request.spec.pins
-        )
-    request.scheduled = end
-    request.expected += work.samples
-    return work
-
-
-def _note_neighbourhood(request: Request) -> None:
-    assert request.lease
-    request.neighbourhood = request.lease.slots()[: request.confirmed].tobytes()
-    request.placed = False
+    def _publish(self, request: Request) -> None:
+        request.num_published_tokens = published = request.num_computed_tokens
+        self._cache.publish(request, request.key(published))
+        while request.pins and request.pins[-1][0] <= published:
+            length, seconds = request.pins.pop()
+            # A place inside the cache hit may have no state or window. Then pin the hit's end, which has.
+            if length < request.num_resumed_tokens and self._cache.probe(request.key(length)) < length:
+                length = request.num_resumed_tokens
+            self._stats.counts["refused_pins"] += not self._cache.pin(request.key(length), seconds)

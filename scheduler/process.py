@@ -41,7 +41,7 @@ def configure_logging() -> None:
 
 
 def never_block(socket: zmq.Socket[Any]) -> None:
-    """For both ends of the link. With unbounded queues, neither ever waits to send."""
+    """Give one end of the link an unbounded queue, so that it never waits to send."""
     socket.hwm, socket.linger = 0, 0
 
 
@@ -65,23 +65,23 @@ def serve(scheduler: Scheduler, socket: zmq.Socket[bytes], counters: "memoryview
             socket.send(msgpack.encode(replies))
 
 
-def _pulse(counters: "memoryview[int]") -> None:
+def _heartbeat(counters: "memoryview[int]") -> None:
     while True:
         time.sleep(HEARTBEAT_MS / 1000)
         counters[vitals.HEARTBEATS] += 1
 
 
 def main(start: Start | None = None) -> None:
-    """A benchmark may `start` a scheduler of its own."""
+    """Run the scheduler process. A benchmark may pass its own function to `start` the scheduler."""
     launch = json.decode(sys.stdin.buffer.readline(), type=Launch)
     counters = vitals.counters(launch.vitals)
     die_with_parent(-os.getpid())
-    threading.Thread(target=_pulse, args=[counters], daemon=True).start()
+    threading.Thread(target=_heartbeat, args=[counters], daemon=True).start()
     configure_logging()
     never_block(socket := zmq.Context().socket(zmq.PAIR))
     socket.connect(launch.address)
-    gc.disable()  # Collecting takes a fifth of the time of these imports.
-    from radixserve.scheduler.startup import start_scheduler  # The front end imports this module too.
+    gc.disable()  # Garbage collection would take a fifth of the time of the imports below.
+    from radixserve.scheduler.startup import start_scheduler  # This imports torch, unlike the module.
 
     gc.freeze()
     gc.enable()
@@ -89,11 +89,11 @@ def main(start: Start | None = None) -> None:
         scheduler, ready = (start or start_scheduler)(launch.model, Path(launch.folder), launch.options)
     except LoadError as error:
         socket.send(msgpack.encode(Failed(str(error))))
-        threading.Event().wait()  # for the parent to read that, and leave
+        threading.Event().wait()  # The front end reads the message, and then ends this process.
     else:
-        gc.freeze()  # or each full collection would pause the streams to walk torch's objects
+        gc.freeze()  # Otherwise each full collection would pause the streams to walk torch's objects.
         socket.send(msgpack.encode(ready))
-        # An ordinary exit would wait for threads and sockets, while the front end waits to replace us.
+        # An ordinary exit would wait for threads and sockets, while the front end waits to restart us.
         try:
             serve(scheduler, socket, counters)
             os._exit(0)

@@ -1,28 +1,30 @@
-"""The requests that wait, and the order in which they are admitted."""
+"""The waiting queue, and the order in which its requests are admitted."""
 
 from bisect import bisect_left
 from collections.abc import Iterator
 from itertools import filterfalse, islice
 
-from radixserve.cache import BasePrefixCache
+from radixserve.cache.protocol import SchedulerCache
 from radixserve.prefix import common_tokens
 from radixserve.scheduler.request import Request
 
-# A step of waiting is worth this many cached tokens, so newcomers pass a request only for a while.
+# A step of waiting is worth this many cached tokens, so newcomers can pass a request only for a while.
 AGEING = 16
-# Only the oldest are ranked, so that a step costs the same however long the queue is.
+# Only this many of the oldest requests are ranked, so that a step costs the same however long the queue is.
 LOOKAHEAD = 256
-# Each ranking asks the cache about newcomers, and again about this many others, in turn.
+# Each ranking probes the cache for the newcomers, and again for this many other requests, in turn.
 REFRESHED = 8
-# Sharing fewer tokens than this saves less than the step spent waiting for them.
+# Sharing fewer tokens than this saves less time than the step spent waiting for them.
 MIN_SHARED = 8
 
 
 class Queue:
-    def __init__(self, policy: str) -> None:
-        self._by_prefix = policy == "lpm"
+    """With the policy "lpm", the longest prefix match goes first. With "fcfs", the oldest request does."""
+
+    def __init__(self, cache: SchedulerCache, policy: str) -> None:
+        self._cache, self._by_prefix = cache, policy == "lpm"
         self._waiting: list[Request] = []  # oldest first
-        self._turns: dict[Request, None] = {}  # those that the cache was asked about, longest ago first
+        self._hits: dict[Request, int] = {}  # each request's last probe, the next to be refreshed first
 
     def __len__(self) -> int:
         return len(self._waiting)
@@ -31,31 +33,34 @@ class Queue:
         self._waiting.append(request)
 
     def put_back(self, request: Request) -> None:
-        """A preempted request goes before all that came with it or later."""
+        """Queue a preempted request before all that arrived with it or later."""
         place = bisect_left(self._waiting, request.arrival, key=lambda other: other.arrival)
         self._waiting.insert(place, request)
 
     def remove(self, request: Request) -> None:
         self._waiting.remove(request)
-        self._turns.pop(request, None)
+        self._hits.pop(request, None)
 
-    def branches(self, request: Request) -> Iterator[int]:
-        """Where waiting requests part from a running one, past the tokens that it has scheduled."""
-        end = max(request.scheduled + 1, request.resumed + MIN_SHARED)
-        sample, tokens = request.tokens[end - MIN_SHARED : end], request.tokens.tobytes()
-        for other in self._waiting[:LOOKAHEAD]:
-            if (
-                other.tokens[end - MIN_SHARED : end] == sample
-                and other.spec.namespace == request.spec.namespace
-            ):
-                yield common_tokens(bytes(other.reusable()), tokens)
+    def probe(self, request: Request) -> int:
+        """The cache hit that a waiting request would get now."""
+        self._hits[request] = hit = self._cache.probe(request.reusable())
+        return hit
 
-    def ranked(self, cache: BasePrefixCache) -> list[Request]:
-        """Requests, best first."""
+    def ranked(self) -> list[Request]:
+        """The requests to try to admit, best first."""
         oldest = self._waiting[:LOOKAHEAD]
         if not self._by_prefix or len(oldest) == 1:
             return oldest
-        for request in [*islice(self._turns, REFRESHED), *filterfalse(self._turns.__contains__, oldest)]:
-            request.likely_cached = cache.probe(request.reusable())
-            self._turns[request] = self._turns.pop(request, None)
-        return sorted(oldest, key=lambda request: AGEING * request.arrival - request.likely_cached)
+        for request in [*islice(self._hits, REFRESHED), *filterfalse(self._hits.__contains__, oldest)]:
+            self._hits.pop(request, None)  # It moves to the end.
+            self.probe(request)
+        return sorted(oldest, key=lambda request: AGEING * request.arrival - self._hits[request])
+
+    def branches(self, request: Request) -> Iterator[int]:
+        """The lengths at which waiting requests diverge from a running one, past its scheduled tokens."""
+        end = max(request.num_scheduled_tokens + 1, request.num_resumed_tokens + MIN_SHARED)
+        last, tokens = slice(end - MIN_SHARED, end), request.tokens.tobytes()
+        sample, namespace = request.tokens[last], request.spec.namespace
+        for other in self._waiting[:LOOKAHEAD]:
+            if other.tokens[last] == sample and other.spec.namespace == namespace:
+                yield common_tokens(bytes(other.reusable()), tokens)

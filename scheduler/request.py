@@ -1,19 +1,17 @@
-"""A request is a list of tokens, and a count of those computed that keeps catching up."""
+"""A request is a list of tokens, and a count of those computed. Each step lets the count catch up."""
 
-import copy
 import logging
-import secrets
 from array import array
 from collections.abc import Iterable, Sequence
-from time import monotonic
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Literal
 
-from msgspec.structs import replace
+from msgspec import Struct
 
 from radixserve.cache import Lease, Lookup, RadixKey
 from radixserve.engine.logits_processor import LogitsProcessor
 from radixserve.engine.penalties import Penalties, has_penalties
-from radixserve.engine.step import SAMPLE, Choices, TokenScore
+from radixserve.engine.sampling import pack_row
+from radixserve.engine.step import TokenScore
 from radixserve.scheduler.messages import FinishReason, Generate, Output
 
 if TYPE_CHECKING:
@@ -23,133 +21,131 @@ log = logging.getLogger(__name__)
 
 
 def failure(request_id: int, error: Exception) -> Output:
-    """The end of a request whose own code has raised."""
+    """The last Output of a request for which our own code has raised an exception."""
     log.error("A request failed.", exc_info=error)
     message = f"Sampling failed with a {type(error).__name__}. The server's log tells more."
     return Output(request_id, finish="stop", error=message, fault=True)
 
 
+class ScheduledRequest(Struct, gc=False):
+    """A request's part of a step. The request may be preempted or ended before the step is done."""
+
+    request: "Request"
+    lease: Lease  # If the request no longer holds this lease, it has left the running batch since.
+    start: int  # The step computes the request's tokens [start, end).
+    end: int
+    decodes: bool  # whether that is just the request's latest sample
+    samples: bool = True  # whether the step reaches the request's last token, and so samples the next
+    scoring: range = range(0)  # the positions whose logits score the prompt's next token
+    saves: Sequence[tuple[int, int]] = ()  # the recurrent states to save: see SchedulerCache.mark
+
+
 class Request:
     def __init__(self, spec: Generate, arrival: int) -> None:
-        self.spec = spec
-        self.arrival = arrival  # the step at which it came
-        self.arrived = monotonic()
+        self.arrival = arrival  # the step at which it joined the queue
         self.tokens = array("i", spec.prompt + spec.output)
+        self.prompt_length = len(spec.prompt)
+        self.max_length = max(self.prompt_length + spec.max_tokens, len(self.tokens))
+        self.max_computed = max(self.max_length - 1, len(self.tokens))  # The last sample is never computed.
         self.lease: Lease | None = None
-        self.lookup = Lookup()
-        self.pins = sorted(spec.pins.items(), reverse=True)  # those yet to be placed
-        self.refused_pins = 0
-        self.scheduled = 0  # tokens given to the engine
-        self.confirmed = 0  # tokens that the engine has reported as computed
-        self.resumed = 0  # tokens that it took from the cache when it was last admitted
-        self.expected = len(self.tokens)  # its tokens, with those that the engine is still sampling
-        self.sampled_row = 0  # the output row of its latest sample
-        self.neighbourhood = b""  # sorts it beside the requests that share its slots
-        self.placed = False  # whether the batch is sorted by that
-        self.cached_tokens: int | None = None  # what it found when first admitted
-        self.loaded = "", 0  # the tier that some of that came from, and how much
-        self.counted = False  # whether the statistics know of its admission
-        # Positions whose logits have yet to score the prompt's next token.
+        # These count tokens since the first, and are set again each time that the request is admitted.
+        self.num_resumed_tokens = 0  # found in the cache
+        self.num_published_tokens = 0  # offered to the cache
+        self.num_computed_tokens = 0  # in the steps that are done
+        self.num_scheduled_tokens = 0  # in those, and in a step in flight
+        self.num_expected_tokens = len(self.tokens)  # known, or being sampled by a step in flight
+        self.num_cached_tokens: int | None = None  # for the usage: the cache hit of its first admission
+        # The positions whose logits have yet to score the prompt's next token.
         self.unscored = range(
             spec.score_from, len(spec.prompt) - 1 if spec.score_prompt and not spec.output else 0
         )
-        self.choice = Choices.pack(
-            SAMPLE, spec.top_logprobs, spec.seed, spec.temperature, spec.top_k, spec.top_p, spec.min_p
-        )
-        self.likely_cached = 0  # while it waits: what the cache held when it last looked
-        self.prompt_length = len(spec.prompt)
-        self.guide = self._plain_guide()
-        self.restarted = self.isolated = False
-        self._left = spec.max_tokens - len(spec.output)
-        # The last token of a full answer is sampled, but never computed.
-        self.computable = len(self.tokens) + max(self._left - 1, 0)
-        self._reusable = self.key(0)
-        self._unsent: list[int] = []
-        self._scores: list[TokenScore] = []
-        self._prompt_scores: list[TokenScore] = []
+        self.sampling_row = pack_row(spec)
+        self.retry: Literal["private lexer", "private prefix"] | None = None  # see Recovery
+        self._unsent = Output(spec.id)
+        self.start(spec)
+
+    def start(self, spec: Generate) -> None:
+        """Set up what depends on the namespace, or must not outlive a failed try."""
+        self.spec, self.lookup, self._reusable = spec, Lookup(), RadixKey((), spec.namespace)
+        self.pins = sorted(spec.pins.items(), reverse=True)  # those not placed yet, the shortest last
+        self.processor = None
+        if spec.grammar is None and has_penalties(spec):  # With a grammar, `follow` makes the processor.
+            self.processor = LogitsProcessor(Penalties(spec, spec.prompt, self.tokens[self.prompt_length :]))
+
+    def follow(self, matcher: "LLMatcher", eos_ids: Iterable[int]) -> None:
+        """Constrain the rest of the answer by a matcher that is at the start of its grammar."""
+        spec, output = self.spec, self.tokens[self.prompt_length :].tolist()
+        if output:
+            matcher.consume_tokens(output)
+        banned = set(eos_ids).difference(spec.stop_ids)  # Even an ignored EOS would end the grammar.
+        penalties = Penalties(spec, spec.prompt, output, banned) if banned or has_penalties(spec) else None
+        self.processor = LogitsProcessor(penalties, matcher)
 
     @property
     def behind(self) -> int:
-        """Tokens that could be scheduled now."""
-        return min(self.expected, self.computable) - self.scheduled
+        """The number of tokens that could be scheduled now."""
+        return min(self.num_expected_tokens, self.max_computed) - self.num_scheduled_tokens
+
+    @property
+    def decoding(self) -> bool:
+        """Whether only its latest sample is left to schedule."""
+        return self.behind == 1 and self.num_scheduled_tokens >= self.prompt_length
 
     def key(self, length: int) -> RadixKey:
         return RadixKey(self.tokens[:length], self.spec.namespace)
 
     def reusable(self) -> RadixKey:
-        """The most that it can take from the cache, which holds no logits."""
+        """The most that it can take from the cache. It must compute each token whose logits it needs."""
         length = self.unscored.start if self.unscored else len(self.tokens) - 1
         if len(self._reusable.token_ids) != length:
             self._reusable = self.key(length)
         return self._reusable
 
     def resume_at(self, length: int) -> None:
-        self.scheduled = self.confirmed = self.resumed = length
-        self.expected = len(self.tokens)
+        """Start to run, from a cache hit of `length` tokens."""
+        self.num_resumed_tokens = self.num_published_tokens = length
+        self.num_computed_tokens = self.num_scheduled_tokens = length
+        self.num_expected_tokens = len(self.tokens)
+        if self.num_cached_tokens is None:
+            self.num_cached_tokens = min(length, self.prompt_length)
 
-    def follow(self, matcher: "LLMatcher", eos_ids: Iterable[int]) -> None:
-        """From now on, keep to a matcher that is at its grammar's start."""
-        spec, output = self.spec, self.tokens[self.prompt_length :].tolist()
-        if output:
-            matcher.consume_tokens(output)
-        ignored = set(eos_ids).difference(spec.stop_ids)  # Any EOS would end the grammar.
-        penalties = Penalties(spec, output, ignored) if ignored or has_penalties(spec) else None
-        self.guide = LogitsProcessor(penalties, matcher)
-
-    def restart(self) -> Self:
-        """A successor, to follow a new matcher, that a step in flight knows nothing of."""
-        successor = copy.copy(self)
-        successor.restarted, successor.placed = True, False
-        return successor
-
-    def isolate(self) -> Self:
-        """A successor that shares no prefix with any other request."""
-        successor = self.restart()
-        successor.spec = replace(self.spec, namespace=secrets.token_hex(), pins={})
-        successor.isolated, successor.pins, successor.lookup = True, [], Lookup()
-        successor.guide, successor._reusable = self._plain_guide(), successor.key(0)
-        return successor
-
-    def fail(self, error: str) -> Output:
-        return Output(self.spec.id, self.cached_tokens or 0, finish="stop", error=error)
-
-    def score_prompt(self, scores: Sequence[TokenScore]) -> None:
-        self._prompt_scores += scores
-        self.unscored = self.unscored[len(scores) :]
-
-    def append(self, token: int, score: TokenScore | None) -> Output | None:
-        """Take a sampled token. Returns what to tell the front end now, if anything."""
-        spec, unsent, guide = self.spec, self._unsent, self.guide
-        if guide and guide.fault:
-            return failure(spec.id, guide.fault)
-        if guide and guide.error:
-            reason = guide.error.splitlines()[0]
-            return self.fail(f"The grammar could not be followed ({reason}). Simplify it.")
-        finish: FinishReason | None = None
-        if self._left > 0:
-            self.tokens.append(token)
-            unsent.append(token)
-            if score:
-                self._scores.append(score)
-        self._left -= 1
-        if (token in spec.stop_ids or (guide and guide.complete)) and unsent:
-            finish = "stop"
-        elif self._left <= 0:
-            finish = "length"
-        elif not spec.stream:
+    def advance(
+        self, scheduled: ScheduledRequest, tokens: list[int], scores: list[TokenScore] | None
+    ) -> Output | None:
+        """Take what a step gave this request. Returns what to tell the front end now, if anything."""
+        if scores and (count := len(scheduled.scoring)):
+            self._unsent.prompt_scores += scores[:count]
+            self.unscored, scores = self.unscored[count:], scores[count:]
+        if not tokens:
             return None
-        return self.report(finish)
+        if (processor := self.processor) and processor.fault:
+            return failure(self.spec.id, processor.fault)
+        if processor and processor.error:
+            return self.refuse(
+                f"The grammar could not be followed ({processor.error.splitlines()[0]}). Simplify it."
+            )
+        # With overlap, a step may repeat tokens that the step before has given, if that gave more than one.
+        for index in range(
+            len(self.tokens) - scheduled.end, min(len(tokens), self.max_length - scheduled.end)
+        ):
+            self.tokens.append(token := tokens[index])
+            self._unsent.tokens.append(token)
+            if scores:
+                self._unsent.scores.append(scores[index])
+            if token in self.spec.stop_ids or (processor and processor.complete and index == len(tokens) - 1):
+                return self.report("stop")
+        if (length := len(self.tokens)) == self.max_length:
+            return self.report("length")
+        if length > self.num_expected_tokens:
+            self.num_expected_tokens = length
+        return self.report(None) if self.spec.stream and self._unsent.tokens else None
 
     def report(self, finish: FinishReason | None) -> Output:
-        """All that the front end has yet to hear."""
-        output, self._unsent = Output(self.spec.id, self.cached_tokens or 0, self._unsent, finish), []
-        if self.spec.top_logprobs is not None:
-            output.scores, output.prompt_scores = self._scores, self._prompt_scores
-            self._scores, self._prompt_scores = [], []
+        """Everything that the front end has not been told yet."""
+        output, self._unsent = self._unsent, Output(self.spec.id)
+        output.cached_tokens, output.finish = self.num_cached_tokens or 0, finish
         return output
 
-    def _plain_guide(self) -> LogitsProcessor | None:
-        """With a grammar, it comes with the matcher."""
-        if self.spec.grammar is not None or not has_penalties(self.spec):
-            return None
-        return LogitsProcessor(Penalties(self.spec, self.tokens[self.prompt_length :].tolist(), ()))
+    def refuse(self, error: str) -> Output:
+        """The last Output of a request that cannot go on because of what it asked for."""
+        return Output(self.spec.id, self.num_cached_tokens or 0, finish="stop", error=error)

@@ -15,7 +15,7 @@ from radixserve.cache import (
 )
 from radixserve.engine.distributed.leader import Leader, LeadingEngine
 from radixserve.engine.engine import Engine
-from radixserve.engine.tiers.entry import BLOCK
+from radixserve.pools import FULL_POOL, Window
 from radixserve.scheduler.messages import Ready
 from radixserve.scheduler.options import Options
 from radixserve.scheduler.pace import Pace
@@ -24,12 +24,16 @@ from radixserve.scheduler.scheduler import Scheduler
 log = logging.getLogger(__name__)
 
 
-def make_cache(sizes: dict[str, int], window: int, chunked: bool, reuse: bool) -> BasePrefixCache:
-    if not reuse:
-        return ChunkCache(sizes, window, chunked)
-    if "recurrent" in sizes:
-        return MambaRadixCache(sizes)
-    return SWARadixCache(sizes, window, chunked) if window else RadixCache(sizes)
+def make_cache(sizes: dict[str, int], window: Window | None, options: Options) -> BasePrefixCache:
+    """The pools in `sizes` decide how a radix cache behaves. Its class only gives it SGLang's name."""
+    arguments = (sizes, window.size, window.chunked) if window else (sizes,)
+    if options.disable_radix_cache:
+        return ChunkCache(*arguments)
+    kinds = (SWARadixCache, MambaRadixCache, LMCRadixCache if options.enable_lmcache else RadixCache)
+    cache = next((kind for kind in kinds if set(kind.POOLS) == set(sizes)), RadixCache)(*arguments)
+    if options.tiered:
+        cache.add_tier()
+    return cache
 
 
 def _crash(cause: str) -> None:
@@ -54,19 +58,15 @@ def start_scheduler(
     """A lost rank ends this process, unless the caller brings a `leader`. Then steps raise LoadError."""
     engine = _start_engine(model, folder, options, leader)
     sizes = engine.pools.sizes
-    cache = make_cache(sizes, engine.window, engine.chunked, not options.disable_radix_cache)
-    if options.enable_lmcache and type(cache) is RadixCache:
-        cache = LMCRadixCache(sizes)
-    if options.tiered and isinstance(cache, RadixCache):
-        cache.add_tier(BLOCK)
+    cache = make_cache(sizes, engine.runner.window, options)
     log.info("%s, %s.", type(cache).__name__, cache.available_and_evictable_str())
     ready = Ready(
         engine.config.vocab,
         engine.context,
         engine.config.context,
-        sizes["full"],
+        sizes[FULL_POOL],
         sorted(engine.config.eos_ids),
         wants_boundaries=len(sizes) > 1 and not options.disable_radix_cache,
     )
-    pace = None if options.chunked_prefill_size else Pace(engine.reach)
-    return Scheduler(engine, cache, list(sizes), options, pace, engine.tier_usage), ready
+    pace = None if options.chunked_prefill_size else Pace(engine.runner.reach)
+    return Scheduler(engine, cache, options, pace, engine.tier_usage), ready

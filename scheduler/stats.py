@@ -5,49 +5,59 @@ from bisect import bisect_left
 from collections import Counter
 from time import monotonic
 
-from radixserve.cache import BasePrefixCache
-from radixserve.scheduler.messages import Histogram
-from radixserve.scheduler.planner import Work
-from radixserve.scheduler.request import Request
+from radixserve.cache import BasePrefixCache, Lookup
+from radixserve.scheduler.messages import Histogram, Output
+from radixserve.scheduler.request import Request, ScheduledRequest
 
 log = logging.getLogger(__name__)
 
 INTERVAL = 5.0  # seconds of work between log lines
-BOUNDS = [digit * 10**power / 1000 for power in range(6) for digit in (1, 2.5, 5)]  # seconds
+BOUNDS = [digit * 10**power / 1000 for power in range(6) for digit in (1, 2.5, 5)]  # of buckets, in seconds
 COUNTS = "prompt_tokens", "computed_tokens", "output_tokens", "refused_pins"
 LATENCIES = "queue", "first_token", "between_tokens", "request"
-MEMORY = "device"  # the pools, as the top tier
+MEMORY = "device"  # the label of the pools, beside those of the storage tiers
 
 
 class Stats:
     def __init__(self) -> None:
         self.counts = Counter(dict.fromkeys(COUNTS, 0))
-        self.cached = Counter({MEMORY: 0})
+        self.cached = Counter({MEMORY: 0})  # prompt tokens, by where they were found
         self.finished = Counter(dict.fromkeys(("stop", "length", "abort", "error"), 0))
         self.latencies = {name: Histogram([0] * (len(BOUNDS) + 1)) for name in LATENCIES}
-        # Since the last line. Idle time is left out, so its rates are those under load.
+        self._arrivals: dict[int, float] = {}  # by the id of an open request
+        # The time in steps since the last log line. Leaving idle time out gives the rates under load.
         self._seconds = 0.0
         self._logged, self._logged_hits = self.counts.copy(), 0
 
-    def count(self, works: int, prefills: list[Work], seconds: float) -> None:
-        if not works:
-            return
-        self._seconds += seconds
-        self.counts["output_tokens"] += works - len(prefills)
-        self._observe("between_tokens", seconds, works - len(prefills))
-        for work in prefills:
-            request = work.request
-            self.counts["output_tokens"] += work.samples and request.spec.max_tokens > 0
-            self.counts["computed_tokens"] += max(min(work.end, request.prompt_length) - work.start, 0)
-            if not request.counted:
-                self._admit(request, seconds)
-            if work.end == request.prompt_length:
-                self._observe("first_token", monotonic() - request.arrived)
+    def arrive(self, request_id: int) -> None:
+        self._arrivals[request_id] = monotonic()
 
-    def finish(self, request: Request, reason: str) -> None:
-        self.finished[reason] += 1
-        self.counts["refused_pins"] += request.refused_pins
-        self._observe("request", monotonic() - request.arrived)
+    def admit(self, request: Request, lookup: Lookup) -> None:
+        cached = request.num_cached_tokens or 0
+        loaded = len(range(lookup.loaded.start, min(lookup.loaded.stop, cached)))
+        self.counts["prompt_tokens"] += request.prompt_length
+        self.cached[MEMORY] += cached - loaded
+        if loaded:
+            self.cached[lookup.tier] += loaded
+        self._record("queue", monotonic() - self._arrivals[request.spec.id])
+
+    def observe(self, batch: list[ScheduledRequest], tokens: list[list[int]], seconds: float) -> None:
+        """Count a finished step, which gave each request of the batch its `tokens`."""
+        self._seconds += seconds if batch else 0
+        decodes, decoded = len(batch), sum(map(len, tokens))
+        for index in [index for index, each in enumerate(batch) if not each.decodes]:
+            each, request, count = batch[index], batch[index].request, len(tokens[index])
+            decodes, decoded = decodes - 1, decoded - count
+            self.counts["output_tokens"] += min(count, request.spec.max_tokens)
+            self.counts["computed_tokens"] += max(min(each.end, request.prompt_length) - each.start, 0)
+            if each.end == request.prompt_length and (arrival := self._arrivals.get(request.spec.id)):
+                self._record("first_token", monotonic() - arrival)
+        self.counts["output_tokens"] += decoded
+        self._record("between_tokens", seconds * decodes / max(decoded, 1), decoded)
+
+    def finish(self, output: Output) -> None:
+        self.finished["error" if output.error else str(output.finish)] += 1
+        self._record("request", monotonic() - self._arrivals.pop(output.id))
 
     def log_if_due(self, running: int, waiting: int, cache: BasePrefixCache) -> None:
         if self._seconds < INTERVAL:
@@ -64,15 +74,7 @@ class Stats:
         )
         self._seconds, self._logged, self._logged_hits = 0, self.counts.copy(), self.cached.total()
 
-    def _admit(self, request: Request, step_seconds: float) -> None:
-        request.counted, (tier, loaded) = True, request.loaded
-        self.counts["prompt_tokens"] += request.prompt_length
-        self.cached[MEMORY] += (request.cached_tokens or 0) - loaded
-        if loaded:
-            self.cached[tier] += loaded
-        self._observe("queue", max(monotonic() - step_seconds - request.arrived, 0))
-
-    def _observe(self, name: str, seconds: float, times: int = 1) -> None:
+    def _record(self, name: str, seconds: float, times: int = 1) -> None:
         histogram = self.latencies[name]
         histogram.counts[bisect_left(BOUNDS, seconds)] += times
         histogram.seconds += seconds * times

@@ -1,1 +1,1 @@
-"""Storage below the pools, which carries out the cache's orders to save and load."""
+"""The storage tiers below the pools, which carry out the cache's orders to save and load prefixes."""

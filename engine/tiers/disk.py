@@ -1,4 +1,4 @@
-"""A folder of entries, which servers can share with no lock: a file is whole before it gets its name."""
+"""The tier in --cache-dir. Servers share the folder without locks, since a file is named only once whole."""
 
 import contextlib
 import logging
@@ -16,16 +16,16 @@ from radixserve.errors import LoadError, load_errors
 
 log = logging.getLogger(__name__)
 
-# Only files with such names are ever removed. Those with a suffix are being written.
+# Only files with such names are ever removed. A name with the suffix belongs to a file being written.
 OURS = re.compile(r"[0-9a-f]{64}(\.\w+\.tmp)?")
 ABANDONED_SECONDS = 60
 PAGE = 4096  # the least that a file takes
-# Each scan of the folder makes room for this share of it, and the next comes once that has been written.
+# A scan of the folder frees this share of the capacity. The next scan comes when that room is used up.
 SCAN_SHARE = 1 / 16
 
 
 class Disk:
-    """A file's time of modification is its last use, and the oldest of any model goes first."""
+    """Each entry is a file, whose modification time is its last use. The oldest of any model goes first."""
 
     label = "disk"
 
@@ -44,7 +44,7 @@ class Disk:
         return os.access(self._path(name), os.F_OK, follow_symlinks=False)
 
     def read(self, name: bytes, size: int) -> bytearray | None:
-        try:  # A pipe in its place must not block.
+        try:  # A named pipe in the file's place must not block the read.
             handle = os.open(self._path(name), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
         except FileNotFoundError:
             return None
@@ -66,7 +66,7 @@ class Disk:
             if size > self._allowed:
                 self._make_room(size)
             self._allowed, self.used = self._allowed - size, self.used + size
-        if not self._folder.is_dir():  # It is a cache, so anyone may have deleted it.
+        if not self._folder.is_dir():  # The folder is a cache, so anyone may have deleted it.
             self._make_folders()
         handle, temporary = tempfile.mkstemp(".tmp", f"{name.hex()}.", self._folder)
         try:
@@ -124,7 +124,7 @@ class Disk:
 
     @staticmethod
     def _files(folder: Path) -> Iterator[tuple[int, int, str]]:
-        """Each one's last use, size and path. Another server may be removing them."""
+        """Each entry's last use, size and path. Another server may be removing entries meanwhile."""
         with contextlib.suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as listing:
             for file in listing:
                 if OURS.fullmatch(file.name) and not file.is_dir(follow_symlinks=False):

@@ -6,22 +6,22 @@ from collections.abc import Iterable, Iterator
 
 import xxhash
 
+from radixserve.prefix import TOKEN_BYTES
+
 VERSION = 1
-BLOCK = 64  # tokens
-TOKEN_BYTES = 4
 MAGIC = b"RDXSERVE"
 # Magic, version, four zeros, the payload's length, the entry's name and the payload's checksum.
 HEADER = struct.Struct("<8sI4xQ32sQ")
 
 
 class BadEntry(Exception):
-    """What is wrong with it, as a predicate."""
+    """An entry cannot be used. The message continues the sentence "The entry ..."."""
 
 
 def names(
     fingerprint: bytes, kind: str, namespace: str | None, tokens: bytes, ends: Iterable[int]
 ) -> Iterator[bytes]:
-    """Of the entries that end after so many tokens, ascending. Each covers all that decides its bytes."""
+    """The names of the entries that end at the ascending `ends`. A name hashes all that decides the bytes."""
     salt = b"" if namespace is None else b"\0" + namespace.encode("utf-8", "surrogatepass")
     digest, start = hashlib.sha256(fingerprint + hashlib.sha256(kind.encode() + salt).digest()), 0
     for end in ends:
@@ -35,7 +35,7 @@ def header(name: bytes, payload: memoryview) -> bytes:
 
 
 def payload(name: bytes, entry: bytearray, size: int) -> memoryview:
-    """Raises BadEntry unless it is whole, has that name, and has so many bytes."""
+    """The entry's payload. Raises BadEntry unless it is undamaged, has this name, and has `size` bytes."""
     if len(entry) != HEADER.size + size:
         raise BadEntry(f"does not have the expected {HEADER.size + size:,} bytes")
     magic, version, length, named, checksum = HEADER.unpack_from(entry)

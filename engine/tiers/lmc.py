@@ -1,4 +1,4 @@
-"""LMCache's storage manager, in this process: its host memory, and whatever adapters it is given below."""
+"""The LMCache tier: LMCache's storage manager in this process, with its host memory and its adapters."""
 
 import contextlib
 import os
@@ -12,7 +12,7 @@ import torch
 
 from radixserve.errors import LoadError, load_errors
 
-# It reads these as it is imported. Left alone it reports usage to its makers, and logs each read.
+# LMCache reads these as it is imported. By default it reports usage to its makers, and logs each read.
 os.environ["LMCACHE_TRACK_USAGE"] = "false"
 os.environ.setdefault("LMCACHE_LOG_LEVEL", "WARNING")
 with load_errors("--enable-lmcache needs the lmcache extra"):
@@ -72,7 +72,7 @@ class LMCache:
             adapter.delete([self._key(name)])
 
     def clear(self) -> None:
-        """What its adapters hold may be other servers' too, and stays."""
+        """Clear LMCache's host memory. Its adapters may be shared with other servers, so they are left."""
         self._manager.clear()
 
     def _key(self, name: bytes) -> Any:

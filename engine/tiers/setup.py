@@ -2,29 +2,36 @@
 
 import hashlib
 import json
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 
 import xxhash
 
 from radixserve.engine.options import EngineOptions
+from radixserve.engine.pools import Pools
 from radixserve.engine.tiers.disk import Disk
+from radixserve.engine.tiers.stack import Stack
 from radixserve.engine.tiers.storage import HostMemory, Storage
 from radixserve.errors import LoadError
 from radixserve.models.files import read_json
 from radixserve.ops import host
 from radixserve.ops.base import Ops
+from radixserve.pools import Window
+
+log = logging.getLogger(__name__)
 
 GB = 10**9
-# Raise it with any change to the layout of a slot or a state, or to what a layer computes.
+# Raise this number with any change to the layout of a slot or a state, or to what a layer computes.
 NUMERICS = 1
-HOST_RATIO, HOST_SHARE = 2, 1 / 4  # by default: times the pools, within this share of free memory
+# By default the host tier is HOST_RATIO times the pools' size, and at most HOST_SHARE of the free memory.
+HOST_RATIO, HOST_SHARE = 2, 1 / 4
 
 
 def fingerprint(
     folder: Path, weights: Sequence[Path], options: EngineOptions, ops: Ops, probe: bytes
 ) -> bytes:
-    """`probe` is what the model writes to the pools for a fixed prompt, where that never varies."""
+    """`probe` is the KV cache of a fixed prompt, on back ends that always compute the same bits."""
     facts = {
         "weights": [_digest(file) for file in weights],
         "config": read_json(folder / "config.json"),
@@ -46,13 +53,13 @@ def _digest(file: Path) -> str:
     return digest.hexdigest()
 
 
-def open_tiers(options: EngineOptions, fingerprint: bytes, pool_bytes: int) -> list[Storage]:
-    """The fastest first."""
-    tiers: list[Storage] = []
+def open_tiers(options: EngineOptions, fingerprint: bytes, pools: Pools, window: Window | None) -> Stack:
+    tiers: list[Storage] = []  # the fastest first
     if options.enable_hierarchical_cache:
         free, asked = host.free_memory(), (options.hicache_size or 0) * GB
         if asked > free:
             raise LoadError(f"--hicache-size is {asked / GB:g} GB, but {free / GB:.1f} GB is free. Lower it.")
+        pool_bytes = sum(size * pools.widths[pool] for pool, size in pools.sizes.items())
         tiers.append(HostMemory(int(asked or min(HOST_RATIO * pool_bytes, HOST_SHARE * free))))
     if options.cache_dir:
         tiers.append(Disk(options.cache_dir, int(options.cache_dir_size * GB), fingerprint))
@@ -60,4 +67,5 @@ def open_tiers(options: EngineOptions, fingerprint: bytes, pool_bytes: int) -> l
         from radixserve.engine.tiers.lmc import LMCache
 
         tiers.append(LMCache(options.lmcache_args, fingerprint))
-    return tiers
+    log.info("Tiers: %s.", ", ".join(f"{tier.label} of {tier.capacity / GB:.3g} GB" for tier in tiers))
+    return Stack(tiers, fingerprint, pools.widths, window)

@@ -1,4 +1,4 @@
-"""Prefixes as entries, in tiers that are tried from the fastest. A tier's fault is a miss, and no more."""
+"""Stores prefixes as entries in a list of tiers, the fastest first. A tier's fault only causes a miss."""
 
 import itertools
 import logging
@@ -7,21 +7,25 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from time import monotonic
 from typing import Any, NamedTuple, TypeVar
 
-from radixserve.engine.step import Order, TierUsage
+from radixserve.engine.step import TierUsage
 from radixserve.engine.tiers import entry
-from radixserve.engine.tiers.entry import BLOCK, HEADER, TOKEN_BYTES, BadEntry
+from radixserve.engine.tiers.entry import HEADER, BadEntry
 from radixserve.engine.tiers.storage import Storage
+from radixserve.orders import BLOCK_TOKENS, Order
+from radixserve.pools import FULL_POOL, STATE_POOL, WINDOW_POOL, Window
+from radixserve.prefix import TOKEN_BYTES
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-# An empty entry that says: a state may end at this block's end, or within the next block.
+# A state may end at any token, so an empty marker entry tells a search which blocks are worth probing. It
+# says that a state may end at the end of the marker's block, or within the next block.
 MARKER = "marker"
-QUIET_SECONDS = 10  # after a log line, for that tier and cause
+QUIET_SECONDS = 10  # between log lines about the same tier and cause
 
 
 class Span(NamedTuple):
-    """The entry for some positions. A state stands at the last position that it has seen."""
+    """The entry for the positions [start, end). A state counts as the last position that it has seen."""
 
     kind: str
     start: int
@@ -30,18 +34,17 @@ class Span(NamedTuple):
 
 
 class Stack:
-    """`widths` are the bytes that a position takes in each pool."""
+    """Carries out orders, and calls `progress` at each entry. `widths` has the bytes of each pool's slots."""
 
     def __init__(
         self,
         tiers: Sequence[Storage],
         fingerprint: bytes,
         widths: Mapping[str, int],
-        window: int = 0,
-        chunked: bool = False,
+        window: Window | None = None,
     ) -> None:
         self._tiers, self._fingerprint, self.widths = tiers, fingerprint, {**widths, MARKER: 0}
-        self._window, self._chunked = window, chunked
+        self._window = window
         self._read, self._written, self._faults = Counter[str](), Counter[str](), Counter[str]()
         self._quiet_until: dict[tuple[str, str], float] = {}
 
@@ -50,7 +53,7 @@ class Stack:
         return {t.label: TierUsage(t.used, t.capacity, *(c[t.label] for c in counts)) for t in self._tiers}
 
     def find(self, order: Order, progress: Callable[[], None]) -> tuple[int, str]:
-        """The longest length past `start` to resume at, and the slowest tier that it needs."""
+        """The longest stored prefix that a request could resume at, and the slowest tier that it needs."""
         slowest = 0
 
         def has(span: Span) -> bool:
@@ -63,16 +66,16 @@ class Stack:
             return False
 
         length = _length(order)
-        blocks = itertools.takewhile(has, self._spans(order, "full", order.start, _floor(length)))
+        blocks = itertools.takewhile(has, self._spans(order, FULL_POOL, order.start, _floor(length)))
         held = max((span.end for span in blocks), default=_floor(order.start))
-        if "recurrent" in self.widths:
-            held = self._last_state(order, min(held + BLOCK - 1, length), has)
+        if STATE_POOL in self.widths:
+            held = self._last_state(order, min(held + BLOCK_TOKENS - 1, length), has)
         elif self._window:
-            held = self._last_window(order, held, has)
+            held = self._last_window(order, self._window, held, has)
         return held, self._tiers[slowest].label
 
     def load(self, order: Order) -> Iterator[tuple[range, memoryview]]:
-        """Rows of the order's target, and their bytes. It ends early at an entry that is missing."""
+        """Yield ranges of the order's target slots with their bytes, up to the first missing entry."""
         width = self.widths[order.pool]
         for span in self._spans(order, order.pool, order.start, _length(order)):
             if (payload := self._load(span)) is None:
@@ -85,18 +88,19 @@ class Stack:
         for span in self._spans(order, order.pool, order.start, length):
             self._write(self._tiers, span, data[(span.start - order.start) * width :][: self._size(span)])
             progress()
-        if order.pool == "recurrent":
+        if order.pool == STATE_POOL:
             self._write(self._tiers, self._span(order, MARKER, _floor(length)), data[:0])
 
     def touch(self, order: Order, progress: Callable[[], None]) -> int:
-        """From the last to the first, so that a prefix is removed from its end."""
+        """Touch a prefix's entries from the last to the first, so that the tiers evict it from its end."""
         held = length = _length(order)
         spans = list(self._spans(order, order.pool, order.start, length))
-        if order.pool == "recurrent":
-            spans += [self._span(order, MARKER, _floor(length)), *self._tail(order, length)]
-        for span in reversed(spans):  # The slowest tier that knows says what is missing.
+        if order.pool == STATE_POOL:
+            spans += [self._span(order, MARKER, _floor(length)), *self._beside_state(order, length)]
+        for span in reversed(spans):
             progress()
             touched = [self._try(tier, span, tier.touch, span.name) for tier in self._tiers]
+            # The slowest tier is the largest, so it decides whether the entry must be saved again.
             if not next((there for there in reversed(touched) if there is not None), True):
                 held = min(held, span.start)
         return held
@@ -106,7 +110,7 @@ class Stack:
             self._try(tier, None, tier.clear)
 
     def complain(self, label: str, cause: str, detail: str = "") -> None:
-        """A full disk fails every write, so each cause is logged only now and then."""
+        """Count and log a fault of one tier, or of all if `label` is empty. Repeats are rarely logged."""
         for tier in self._tiers:
             self._faults[tier.label] += label in ("", tier.label)
         if monotonic() >= self._quiet_until.get((label, cause), 0):
@@ -115,20 +119,21 @@ class Stack:
             log.warning("The %s tier will miss: %s%s.", where, detail, cause)
 
     def _last_state(self, order: Order, most: int, has: Callable[[Span], bool]) -> int:
-        markers = self._named(order, MARKER, range(max(_floor(order.start), BLOCK), most + 1, BLOCK))
+        markers = self._named(
+            order, MARKER, range(max(_floor(order.start), BLOCK_TOKENS), most + 1, BLOCK_TOKENS)
+        )
         for marker in filter(has, reversed(list(markers))):
-            ends = range(max(marker.end, order.start + 1), min(marker.end + BLOCK, most + 1))
-            for state in filter(has, reversed(list(self._named(order, "recurrent", ends)))):
-                if all(map(has, self._tail(order, state.end))):
+            ends = range(max(marker.end, order.start + 1), min(marker.end + BLOCK_TOKENS, most + 1))
+            for state in filter(has, reversed(list(self._named(order, STATE_POOL, ends)))):
+                if all(map(has, self._beside_state(order, state.end))):
                     return state.end
         return 0
 
-    def _last_window(self, order: Order, most: int, has: Callable[[Span], bool]) -> int:
-        """Walks back, and starts again before each gap."""
+    def _last_window(self, order: Order, window: Window, most: int, has: Callable[[Span], bool]) -> int:
+        """The longest prefix whose whole window is stored. Walks backwards, starting anew at each gap."""
         length = most
-        for span in reversed(list(self._spans(order, "window", 0, most))):
-            oldest = length - length % self._window if self._chunked else length + 1 - self._window
-            if span.end <= oldest or length <= order.start:
+        for span in reversed(list(self._spans(order, WINDOW_POOL, 0, most))):
+            if span.end <= window.start(length) or length <= order.start:
                 break
             if not has(span):
                 length = span.start
@@ -144,7 +149,7 @@ class Stack:
                 self._read[tier.label] += len(payload)
                 self._write(self._tiers[:level], span, payload)
                 return payload
-            self._try(tier, span, tier.remove, span.name)  # or a bad entry would never be saved anew
+            self._try(tier, span, tier.remove, span.name)  # A bad entry that stayed would never be replaced.
         return None
 
     def _write(self, tiers: Iterable[Storage], span: Span, payload: memoryview) -> None:
@@ -169,12 +174,13 @@ class Stack:
     def _size(self, span: Span) -> int:
         return (span.end - span.start) * self.widths[span.kind]
 
-    def _tail(self, order: Order, length: int) -> Iterator[Span]:
-        """The tokens between the last whole block and a state."""
-        return self._spans(order, "full", _floor(length), length)
+    def _beside_state(self, order: Order, length: int) -> list[Span]:
+        """What a request needs to resume at a state, besides the full pool's whole blocks."""
+        window = self._spans(order, WINDOW_POOL, self._window.start(length), length) if self._window else ()
+        return [*self._spans(order, FULL_POOL, _floor(length), length), *window]
 
     def _spans(self, order: Order, kind: str, start: int, end: int) -> Iterator[Span]:
-        whole = range(_floor(start) + BLOCK, end, BLOCK)
+        whole = range(_floor(start) + BLOCK_TOKENS, end, BLOCK_TOKENS)
         return self._named(order, kind, [*whole, end] if start < end else [])
 
     def _span(self, order: Order, kind: str, end: int) -> Span:
@@ -184,11 +190,11 @@ class Stack:
         assert order.key
         names = entry.names(self._fingerprint, kind, order.key.namespace, bytes(order.key), ends)
         for end, name in zip(ends, names, strict=True):
-            yield Span(kind, end - 1 if kind == "recurrent" else _floor(end - 1), end, name)
+            yield Span(kind, end - 1 if kind == STATE_POOL else _floor(end - 1), end, name)
 
 
 def _floor(length: int) -> int:
-    return length - length % BLOCK
+    return length - length % BLOCK_TOKENS
 
 
 def _length(order: Order) -> int:

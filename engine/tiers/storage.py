@@ -1,4 +1,4 @@
-"""What a tier must do, and the one in host memory."""
+"""What a tier must do, and the tier in host memory."""
 
 import threading
 from collections import OrderedDict
@@ -6,9 +6,9 @@ from typing import Protocol
 
 
 class Storage(Protocol):
-    """Entries by name. It may lose any of them, raise at any time, and be called from several threads.
+    """A tier stores entries by name. It may lose any of them, and may raise at any time.
 
-    `size` is that of the entry if it is sound.
+    Several threads call it at once. `size` is the number of bytes that the entry should have.
     """
 
     label: str
@@ -25,7 +25,7 @@ class Storage(Protocol):
     def write(self, name: bytes, header: bytes, payload: memoryview) -> None: ...
 
     def touch(self, name: bytes) -> bool | None:
-        """Mark an entry as just used. Whether it is there, or None if that is not known."""
+        """Mark an entry as just used. Returns whether it exists, or None if the tier cannot tell."""
 
     def remove(self, name: bytes) -> None: ...
 
@@ -33,7 +33,7 @@ class Storage(Protocol):
 
 
 class HostMemory:
-    """The least recently used entry goes first."""
+    """Evicts the least recently used entry first."""
 
     label = "host"
 

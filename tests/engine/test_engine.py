@@ -81,7 +81,7 @@ def test_a_resumed_request_goes_on_with_the_tokens_it_would_have_had(tiny):
 
 
 def test_a_copy_order_copies_a_state_in_every_layer(tiny):
-    scheduler = start(tiny("qwen3_next"), Generate(0, [5, 6, 7], 1))
+    scheduler = start(tiny("qwen3-next"), Generate(0, [5, 6, 7], 1))
     tokens_of(scheduler)
     engine, source, target = scheduler.engine, np.int32([0]), np.int32([5])
     step = Batcher(scheduler.cache, list(engine.pools.sizes)).build(

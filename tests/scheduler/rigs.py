@@ -5,13 +5,16 @@ import re
 import zlib
 from collections import defaultdict
 
-from radixserve.engine.step import SAMPLE, StepResult, TokenScore
+from radixserve.engine.sampling import NO_LOGPROBS, SAMPLE
+from radixserve.engine.step import StepResult, TokenScore
+from radixserve.pools import Window
 from radixserve.scheduler.messages import Generate
 from radixserve.scheduler.options import Options
 from radixserve.scheduler.scheduler import Scheduler
 from radixserve.scheduler.startup import make_cache
 
-KINDS = ["full", "sliding", "chunked", "recurrent"]
+WINDOWED, RECURRENT = ["sliding", "chunked", "mixed"], ["recurrent", "mixed"]
+KINDS = ["full", "sliding", "chunked", "recurrent", "mixed"]
 
 
 def next_token(tokens):
@@ -29,6 +32,8 @@ def answer(request):
 
 class CheckingEngine:
     """A slot or a state holds the whole prefix that it was computed from."""
+
+    grammars = None
 
     def __init__(self, asynchronous, prefill_tokens, window, chunked):
         self.asynchronous, self.prefill_tokens = asynchronous, prefill_tokens
@@ -64,10 +69,11 @@ class CheckingEngine:
             self.check_windows(batch, prefixes, rows)
         if batch.states:
             self.check_states(batch, prefixes)
-        outputs = list(zip(batch.outputs, step.choices.targets.tolist(), strict=True))
+        outputs = list(zip(batch.outputs, step.sampling["target"].tolist(), strict=True))
         self.last = [next_token(prefixes[row]) if target == SAMPLE else target for row, target in outputs]
-        scores = {i: TokenScore(-len(prefixes[row]), []) for i, (row, _) in enumerate(outputs)}
-        return StepResult(self.last, scores, [order.id for order in step.orders])
+        scored = (step.sampling["top_logprobs"] != NO_LOGPROBS).nonzero()[0].tolist()
+        scores = {i: TokenScore(-len(prefixes[batch.outputs[i]]), []) for i in scored}
+        return StepResult.from_rows(step, self.last, scores)
 
     def check_windows(self, batch, prefixes, rows):
         table, slots, seen = batch.tables["window"], self.pools["window"], {}
@@ -94,7 +100,10 @@ class CheckingEngine:
 
 
 class Rig:
-    """`model` is one of KINDS, and `other` the size of its second pool. `kind` replaces its cache."""
+    """`model` is one of KINDS, and `other` the size of its second pool. `kind` replaces its cache.
+
+    A "mixed" model has full, sliding and recurrent layers. `states` is the size of its third pool.
+    """
 
     def __init__(
         self,
@@ -104,18 +113,21 @@ class Rig:
         model="full",
         window=64,
         other=None,
+        states=None,
         pace=None,
         **options,
     ):
-        options, window = Options(**options), window * (model in ("sliding", "chunked"))
+        options, window = Options(**options), window * (model in WINDOWED)
         self.engine = CheckingEngine(overlap, options.prefill_tokens or 256, window, model == "chunked")
         self.sizes = {"full": capacity}
         if model != "full":
             self.sizes["window" if window else "recurrent"] = other or capacity
-        reuse = not options.disable_radix_cache
-        self.cache = kind(capacity) if kind else make_cache(self.sizes, window, model == "chunked", reuse)
+        if model == "mixed":
+            self.sizes["recurrent"] = states or capacity
+        self.window = Window(window, model == "chunked") if window else None
+        self.cache = kind(capacity) if kind else make_cache(self.sizes, self.window, options)
         self.capacity, self.outputs = capacity, []
-        self.scheduler = Scheduler(self.engine, self.cache, list(self.sizes), options, pace)
+        self.scheduler = Scheduler(self.engine, self.cache, options, pace)
 
     def held(self):
         """For each pool, by the cache's own report, what is neither available nor evictable."""

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from radixserve.cache import ChunkCache, RadixCache
+from radixserve.cache import ChunkCache
 from radixserve.scheduler import queue, stats
 from radixserve.scheduler.messages import Abort, Flush, Flushed, Generate
 from tests.scheduler.rigs import KINDS, Rig, answer, text
@@ -24,6 +24,7 @@ def test_random_traffic_gets_right_answers_and_returns_every_slot(seed, overlap,
         model=model,
         window=window,
         other=rng.choice([2, 3, 8, 100]) if model == "recurrent" else rng.choice([2, 4]) * (window + chunk),
+        states=[2, 3, 8, 100][seed % 4],
         disable_radix_cache=rng.random() < 1 / 3,
         chunked_prefill_size=chunk,
         max_running_requests=rng.choice([2, 16]),
@@ -110,9 +111,9 @@ def test_endless_cache_hits_do_not_starve_a_cold_request():
 def test_a_preempted_request_keeps_what_is_not_evicted():
     rig, requests = Rig(150), [Generate(i, text(i, 40), 45) for i in range(2)]
     rig.send(*requests)
-    while not rig.scheduler.queue or not rig.outputs:
+    while not rig.scheduler.planner.queue or not rig.outputs:
         rig.step()
-    assert [request.spec.id for request in rig.scheduler.running] == [0]
+    assert [request.spec.id for request in rig.scheduler.planner.running] == [0]
     rig.finish()
     assert [rig.tokens(i) for i in range(2)] == [answer(request) for request in requests]
     evicted = 2 * 84 - 150 - (84 - 75)
@@ -207,52 +208,10 @@ def test_a_request_preempted_while_it_decodes_computes_nothing_twice(model, over
     rig.cache.allocate = lambda request, length: request.spec.id == 0 and allocate(request, length)
     rig.step()
     del rig.cache.allocate, rig.cache.allocate_next
-    assert len(rig.scheduler.queue) == 1
+    assert len(rig.scheduler.planner.queue) == 1
     rig.finish()
     assert [rig.tokens(i) for i in range(2)] == [answer(request) for request in requests]
     assert rig.engine.computed == 2 * 69
-
-
-class CopyingCache(RadixCache):
-    """Has the last matched token copied, and the request wait for that, as a slower tier would."""
-
-    def match_prefix(self, params):
-        found = super().match_prefix(type(params)(params.key))
-        if not found.length:
-            return super().match_prefix(params)
-        shorter = type(params.key)(params.key.token_ids[: found.length - 1])
-        super().match_prefix(type(params)(shorter, params.req))
-        self.allocate(params.req, found.length)
-        self._order_copy(params.req.lease, "full", found.slots[-1:], params.req.lease.slots()[-1:])
-        return found
-
-
-def test_a_request_waits_for_its_order_and_an_abort_frees_nothing_before_it_is_done():
-    rig, request = Rig(kind=CopyingCache), Generate(1, text(0, 30), 5)
-    rig.finish(Generate(0, request.prompt, 1))
-    rig.finish(request)
-    assert [len(batch.token_ids) for batch in rig.engine.steps[:3]] == [30, 0, 1]
-    assert rig.tokens(1) == answer(request)
-
-    rig = Rig(kind=CopyingCache, overlap=True)
-    rig.finish(Generate(0, request.prompt, 1))
-    rig.send(request)
-    rig.step()
-    rig.send(Abort(1))
-    assert rig.cache.room() == rig.capacity - 29
-    rig.finish()
-
-
-def test_a_resumed_request_waits_for_its_order_too():
-    rig, request = Rig(kind=CopyingCache, overlap=True), Generate(1, text(0, 30), 9)
-    rig.finish(Generate(0, request.prompt, 4))
-    rig.send(Generate(1, request.prompt, 9, output=rig.tokens(0)))
-    rig.engine.steps.clear()
-    rig.step()
-    rig.step()
-    assert rig.engine.computed == 0
-    rig.finish()
-    assert rig.tokens(0) + rig.tokens(1) == answer(request)
 
 
 @pytest.mark.parametrize(("disabled", "submitted"), [(False, 2), (True, 1)])

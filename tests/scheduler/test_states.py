@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from radixserve.cache.mamba import STRIDE
+from radixserve.cache.pools.state import STRIDE
 from radixserve.scheduler.messages import Generate
 from tests.scheduler.rigs import Rig, answer, text
 

@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 
 from radixserve.cache import LMCRadixCache, RadixKey
-from radixserve.engine.step import Answer, Step
+from radixserve.engine.step import Step
 from radixserve.engine.tiers.stack import Stack
 from radixserve.engine.tiers.storage import HostMemory
+from radixserve.orders import OrderResult
 from radixserve.scheduler.messages import Abort, Flush, Flushed, Generate
-from tests.scheduler.rigs import KINDS, Rig, answer, text
+from tests.scheduler.rigs import KINDS, RECURRENT, Rig, answer, text
 
 
 class TieredRig(Rig):
@@ -21,7 +22,7 @@ class TieredRig(Rig):
         self.cache.add_tier()
         self.storage, self.contents = storage or HostMemory(10**9), [] if contents is None else contents
         widths = dict.fromkeys(self.sizes, 4)
-        self.stack = Stack([self.storage], b"model", widths, self.engine.window, self.engine.chunked)
+        self.stack = Stack([self.storage], b"model", widths, self.window)
         self.delay, self.late, self.rng, self.loaded = delay, [], random.Random(0), 0
         self.compute, self.engine.submit = self.engine.submit, self.submit
 
@@ -36,9 +37,9 @@ class TieredRig(Rig):
                 continue
             self.contents += [pool[slot] for slot in order.source]
             self.late.append((order, np.arange(first, len(self.contents), dtype=np.int32)))
-        result = self.compute(Step(step.batch, step.choices))
+        result = self.compute(Step(step.batch, step.sampling))
         while self.late and not self.rng.randint(0, self.delay):
-            result.answers.append(Answer(self.late[0][0].id, *self.carry_out(*self.late.pop(0))))
+            result.order_results.append(OrderResult(self.late[0][0].id, *self.carry_out(*self.late.pop(0))))
         return result
 
     def carry_out(self, order, numbers):
@@ -60,9 +61,7 @@ class TieredRig(Rig):
 def test_a_prefix_outlives_the_pools(model):
     rig = TieredRig(model=model, window=40)
     rig.cached(text(0, 300))
-    assert rig.restarted(model=model, window=40).cached(text(0, 300)) == (
-        299 if model == "recurrent" else 256
-    )
+    assert rig.restarted(model=model, window=40).cached(text(0, 300)) == (299 if model in RECURRENT else 256)
     assert rig.restarted(model=model, window=40).cached(text(0, 300), namespace="other") == 0
 
 
@@ -71,7 +70,7 @@ def test_a_conversation_goes_on_from_its_answer(model):
     rig, first = TieredRig(model=model), Generate(0, text(0, 100), 60)
     rig.finish(first)
     cached = rig.restarted(model=model).cached(first.prompt + answer(first) + text(1, 50))
-    assert cached == (159 if model == "recurrent" else 128)
+    assert cached == (159 if model in RECURRENT else 128)
 
 
 def test_only_what_the_pools_lack_is_loaded():
@@ -148,7 +147,14 @@ def test_a_random_load_with_pins_and_losses_keeps_answers_and_slots(model, seed)
     rng = random.Random(seed)
     other = {"full": None, "recurrent": rng.choice([2, 5, 12])}.get(model, rng.choice([200, 400]))
     rig = TieredRig(
-        400, model=model, other=other, window=30, overlap=seed % 2, delay=seed // 2, chunked_prefill_size=50
+        400,
+        model=model,
+        other=other,
+        states=[2, 5, 12][seed % 3],
+        window=30,
+        overlap=seed % 2,
+        delay=seed // 2,
+        chunked_prefill_size=50,
     )
     history, requests = [text(i, 200) for i in range(5)], []
     for i in range(40):

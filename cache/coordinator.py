@@ -1,0 +1,117 @@
+"""Joins one radix tree and a list of pools, as vLLM's KVCacheCoordinator joins its managers.
+
+The tree knows which prefixes are cached. Each pool adds what its own layers need to resume at a prefix, so
+a model with several kinds of layers is only a longer list. Cache hits are decided in `find_longest_hit`.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+
+from radixserve.cache.lease import CacheRequest, Lease, Leases, OpenLease
+from radixserve.cache.outbox import Outbox
+from radixserve.cache.pools.base import Pool
+from radixserve.cache.pools.full import FullPool
+from radixserve.cache.pools.state import StatePool
+from radixserve.cache.pools.window import WindowPool
+from radixserve.cache.protocol import MatchPrefixParams, MatchResult
+from radixserve.cache.tree import Node, Tree
+from radixserve.pools import FULL_POOL, STATE_POOL, WINDOW_POOL, Slots, Window
+from radixserve.prefix import RadixKey, prefix_of
+
+
+class Coordinator:
+    def __init__(self, sizes: Mapping[str, int], window: Window | None) -> None:
+        self.tree, self.orders = Tree(), Outbox()
+        self.leases = Leases([name for name in sizes if name != STATE_POOL])
+        # The pools that may lack what a request needs to resume at a prefix that is in the tree.
+        self.sparse_pools: list[Pool] = []
+        self.full = FullPool(sizes[FULL_POOL], self.tree, self.leases, self.sparse_pools)
+        if WINDOW_POOL in sizes:
+            self.sparse_pools.append(WindowPool(sizes[WINDOW_POOL], self.full, window))
+        if STATE_POOL in sizes:
+            self.sparse_pools.append(StatePool(sizes[STATE_POOL], self.full, self.orders))
+        self.pools: list[Pool] = [self.full, *self.sparse_pools]
+        self.token_pools = [pool for pool in self.pools if pool.per_token]
+
+    def find_longest_hit(self, key: RadixKey) -> tuple[Node, int]:
+        """The longest prefix of the key at which every pool can resume: its last node, and its length."""
+        node, length = self.tree.match(key)
+        # When one pool falls back to a shorter prefix, the others must be asked again about that prefix.
+        while self.sparse_pools:
+            shortest = min(pool.longest_hit(node, length) for pool in self.sparse_pools)
+            if shortest == length:
+                break
+            node, length = node.ancestor_at(shortest), shortest
+        return node, length
+
+    def match_prefix(self, params: MatchPrefixParams) -> MatchResult:
+        node = self.tree.split(*self.find_longest_hit(params.key))
+        self.tree.touch(node)
+        if params.req is None:
+            for pool in self.sparse_pools:
+                pool.touch(node)
+            return MatchResult(node.end, self.tree.slots(node))
+        lease = self.leases.open(params.req, node)
+        for pool in self.pools:
+            pool.attach(lease)
+        if params.cow_mamba and lease.length:
+            self.allocate(lease, lease.length)  # This adds no token, but gives the lease its own state.
+        return MatchResult(node.end, lease.slots().copy())
+
+    def room(self) -> int:
+        if any(not pool.per_token and not pool.room for pool in self.pools):
+            return 0
+        return min(pool.room for pool in self.token_pools)
+
+    def has_room(self, lease: OpenLease, tokens: int, at_once: int) -> bool:
+        return all(pool.can_allocate(lease, pool.peak_need(lease, tokens, at_once)) for pool in self.pools)
+
+    def allocate(self, lease: OpenLease, length: int) -> bool:
+        start = lease.length
+        if not all(pool.can_allocate(lease, length - start) for pool in self.pools):
+            return False
+        self.leases.extend(lease, length)
+        for pool in self.pools:
+            pool.allocate(lease, start)
+        return True
+
+    def allocate_next(self, leases: Sequence[Lease]) -> bool:
+        if any(pool.room_for_requests < len(leases) for pool in self.token_pools):
+            return False
+        self.leases.append(leases, {pool.name: pool.take(len(leases)) for pool in self.token_pools})
+        return True
+
+    def state_table(self, leases: Iterable[Lease]) -> Slots | None:
+        if len(self.token_pools) == len(self.pools):
+            return None
+        return np.array([lease.slots(STATE_POOL)[0] for lease in leases], np.int32)
+
+    def publish(self, lease: OpenLease, key: RadixKey) -> None:
+        start, length = lease.published, len(key.token_ids)
+        if length > lease.length:
+            raise ValueError(f"The key has {length:,} tokens, but only {lease.length:,} have slots.")
+        if length > start:
+            lease.key = prefix_of(key, length)
+            for pool in self.pools:
+                pool.publish(lease, start)
+            self.slide(lease, length)
+
+    def slide(self, lease: OpenLease, length: int) -> None:
+        for pool in self.sparse_pools:
+            pool.slide(lease, length)
+
+    def release(self, req: CacheRequest) -> OpenLease:
+        lease = self.leases.close(req)
+        for pool in self.pools:
+            pool.release(lease)
+        return lease
+
+    def check_slots(self, loading: Sequence[Mapping[str, Slots]] = ()) -> None:
+        """Assert that every slot is free, cached, a lease's own or being loaded, exactly once."""
+        for pool in self.pools:
+            in_use = [pool.cached(), *map(pool.owned, self.leases), *(each[pool.name] for each in loading)]
+            pool.allocator.check(in_use)
+
+    def __str__(self) -> str:
+        return "; ".join(map(str, self.pools))

@@ -1,0 +1,1 @@
+"""One class for each kind of layer: full attention, windowed attention and recurrent. See base.py."""

@@ -1,0 +1,115 @@
+"""Which token each cached window slot belongs to, and the order in which those slots are evicted."""
+
+import itertools
+from collections import OrderedDict
+
+import numpy as np
+
+from radixserve.cache.allocator import SlotAllocator
+from radixserve.pools import Slots
+
+# A slot's rank says whether it is in the window of no resume point, of a resume point, or of a hot one.
+FAR, NEAR, HOT = range(RANKS := 3)
+
+
+class WindowLRU:
+    """Names each token of the tree by its slot in the full pool, so window slots go without splitting nodes.
+
+    Slots that nobody holds wait in one LRU queue for each rank, and the lowest rank is evicted first. At
+    most `most_hot` slots wait with the rank HOT.
+    """
+
+    def __init__(self, full_slots: int, allocator: SlotAllocator, most_hot: int) -> None:
+        self._allocator, self._most_hot = allocator, most_hot
+        # Zeros take no memory until they are written, so this array has each slot plus one, and 0 for none.
+        self._slot_of = np.zeros(full_slots, np.int32)
+        self._token_of = np.zeros(allocator.capacity, np.int32)
+        self._holders = np.zeros(allocator.capacity, np.int32)
+        self._ranks = np.zeros(allocator.capacity, np.int8)
+        # Slots that are let go together queue as one run. A run's number modulo RANKS is its rank.
+        self._run_of = np.zeros(allocator.capacity, np.int64)  # 0 for a slot that is in no queue
+        self._queues = [OrderedDict[int, Slots]() for _ in range(RANKS)]
+        self._queued = [0] * RANKS
+        self._numbers = itertools.count(1)
+
+    @property
+    def evictable(self) -> int:
+        return sum(self._queued)
+
+    @property
+    def hot(self) -> int:
+        return self._queued[HOT]
+
+    def slots_of(self, tokens: Slots) -> Slots:
+        """Each token's window slot, or -1."""
+        return self._slot_of.take(tokens) - 1  # With int32 indices, `take` is faster than indexing.
+
+    def insert(self, tokens: Slots, slots: Slots) -> None:
+        """Cache and hold `slots`. Where a token has a slot already, that one replaces its own in `slots`."""
+        if (known := self._slot_of.take(tokens) > 0).any():
+            self._allocator.free(slots[known])
+            slots[known] = cached = self.slots_of(tokens[known])
+            self.hold(cached)
+            tokens, slots = tokens[~known], slots[~known]
+        self._slot_of[tokens], self._token_of[slots] = slots + 1, tokens
+        self._holders[slots], self._ranks[slots] = 1, FAR
+
+    def hold(self, slots: Slots) -> None:
+        """Keep cached slots from eviction, until `let_go`."""
+        self._unqueue(slots)
+        self._holders[slots] = self._holders.take(slots) + 1
+
+    def favour(self, slots: Slots, rank: int = NEAR) -> None:
+        """Raise the rank of held slots, because they are the window of a resume point."""
+        self._ranks[slots] = np.maximum(self._ranks.take(slots), rank)
+
+    def let_go(self, slots: Slots) -> None:
+        self._holders[slots] = holders = self._holders.take(slots) - 1
+        idle = slots[holders == 0]
+        ranks = self._ranks.take(idle)
+        for rank in set(ranks.tolist()):
+            self._queue(idle[ranks == rank], rank)
+        while self.hot > self._most_hot:
+            self._unqueue(run := next(iter(self._queues[HOT].values())))
+            self._ranks[run] = NEAR
+            self._queue(run, NEAR)
+
+    def evict(self, count: int) -> None:
+        for queue in self._queues:
+            while count and queue:
+                count -= self.forget(self._token_of[next(iter(queue.values()))[:count]])
+
+    def forget(self, tokens: Slots) -> int:
+        """Free these tokens' window slots, which nobody may hold. Returns how many there were."""
+        slots = self.slots_of(tokens)
+        slots = slots[slots >= 0]
+        self._slot_of[tokens] = 0
+        self._unqueue(slots)
+        self._allocator.free(slots)
+        return len(slots)
+
+    def check(self, tokens: Slots, held: Slots) -> None:
+        """Assert that each slot of the tree's `tokens` is queued, or has as many holders as `held` says."""
+        slots = self.slots_of(tokens)
+        tokens, slots = tokens[slots >= 0], slots[slots >= 0]
+        holders = np.bincount(held, minlength=slots.max(initial=0) + 1)[slots]
+        assert np.array_equal(self._token_of[slots], tokens), "a slot has the wrong token"
+        assert np.array_equal(self._holders[slots], holders), "a wrong count of holders"
+        queued = [slot for queue in self._queues for run in queue.values() for slot in run.tolist()]
+        assert sorted(queued) == sorted(slots[holders == 0].tolist()), "the wrong slots wait for eviction"
+        assert len(queued) == self.evictable, "a wrong evictable total"
+
+    def _queue(self, run: Slots, rank: int) -> None:
+        self._run_of[run] = number = RANKS * next(self._numbers) + rank
+        self._queues[rank][number] = run
+        self._queued[rank] += len(run)
+
+    def _unqueue(self, slots: Slots) -> None:
+        numbers, self._run_of[slots] = self._run_of.take(slots), 0
+        for number in set(numbers.tolist()) - {0}:
+            queue = self._queues[number % RANKS]
+            run = queue[number]
+            queue[number] = rest = run[self._run_of.take(run) == number]
+            self._queued[number % RANKS] -= len(run) - len(rest)
+            if not len(rest):
+                del queue[number]
