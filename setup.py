@@ -12,12 +12,12 @@ SOURCE = Path("ops/cpu/csrc")
 NANOBIND = Path(nanobind.include_dir()).parent
 FLAGS = ["-std=c++20", "-O3", "-g0", "-ffp-contract=off", "-fno-strict-aliasing", "-fvisibility=hidden"]
 AVX2 = ["-mavx2", "-mfma"]
-# GCC 12 warns of its own AVX-512 headers, wherever one is inlined. Clang lacks the last warning.
+# GCC 12 warns about its own AVX-512 headers wherever they are inlined. Clang does not know the last flag.
 QUIET = ["-Wno-unknown-warning-option", "-Wno-uninitialized", "-Wno-maybe-uninitialized"]
 AVX512 = [*AVX2, *QUIET, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-DLANES=16"]
 
-# Lowest first. Of the copies of a standard-library template the linker keeps the first, which is
-# then one that every later build's processor can run.
+# The oldest instruction set comes first. Each build has its own copy of the standard library's templates,
+# and the linker keeps only the first copy, so that copy must run on the processors of all the builds.
 INSTRUCTION_SETS = {
     "x86_64": {
         "avx2": [*AVX2, "-DLANES=8"],

@@ -1,6 +1,7 @@
-"""Has the kernel kill a process when another dies, even if the first is stopped or holds the GIL.
+"""Ties one process's life to another's.
 
-An `owner` is a process id, or a negative group id.
+The kernel sends SIGKILL when a pipe closes, so this works even if the victim is stopped or holds the GIL.
+The victim is called `owner`, as in fcntl's F_SETOWN: a process id, or a process group's id negated.
 """
 
 import fcntl
@@ -11,14 +12,18 @@ import sys
 
 
 def die_with_parent(owner: int) -> None:
-    """The parent holds our standard input open, and writes no more, so it closes however the parent dies."""
+    """Have `owner` killed when this process's parent dies.
+
+    The parent must hold our standard input open and write no more to it. It closes however the parent dies.
+    """
     _kill_on_hang_up(sys.stdin.fileno(), owner)
     if select.select([sys.stdin], [], [], 0)[0]:
-        os.kill(owner, signal.SIGKILL)  # It had closed before we asked.
+        os.kill(owner, signal.SIGKILL)  # The pipe closed before the signal was set up.
 
 
 def take_along(owner: int) -> None:
-    """When we die. Whichever end of the pipe is closed first, the other still sees it."""
+    """Have `owner` killed when this process dies."""
+    # Both ends get the signal set up: whichever the kernel closes first, the other sees the hang-up.
     for end in os.pipe():
         _kill_on_hang_up(end, owner)
 

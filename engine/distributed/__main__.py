@@ -1,24 +1,17 @@
-"""A follower's process, with what `start_followers` tells it on standard input."""
+"""The entry point of a worker's process. Its one argument is a `Launch`, as JSON."""
 
-import json
 import os
 import signal
 import sys
 
+import msgspec
+
 from radixserve.engine.lifeline import die_with_parent
 
-
-def main() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The terminal's Ctrl-C is for the parent to act on.
-    if not (launch := sys.stdin.buffer.readline()):
-        return
-    die_with_parent(os.getpid())
-    from radixserve.engine.distributed.follower import (
-        Follower,  # It takes seconds, in which the parent may die.
-    )
-
-    Follower(**json.loads(launch)).run()
-
-
 if __name__ == "__main__":
-    main()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent acts on the terminal's Ctrl-C.
+    die_with_parent(os.getpid())
+    # Importing torch takes seconds, in which the parent may die, so the lifeline comes first.
+    from radixserve.engine.distributed import processes, worker
+
+    worker.Worker(msgspec.json.decode(sys.argv[1], type=processes.Launch)).run()

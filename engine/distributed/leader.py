@@ -1,16 +1,22 @@
-"""Rank 0: an engine that sends each step to its followers before it runs its own share."""
+"""Rank 0: an engine that sends each step to the workers, and then runs its own shard."""
 
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any
 
-from radixserve.engine.distributed.crew import Crew
 from radixserve.engine.distributed.group import Group
-from radixserve.engine.distributed.link import Message
-from radixserve.engine.distributed.peers import Peers, Task
-from radixserve.engine.distributed.wire import Wire
+from radixserve.engine.distributed.messages import (
+    AllGather,
+    Load,
+    Message,
+    Refusal,
+    StepCodec,
+    decode,
+    encode,
+)
+from radixserve.engine.distributed.peers import Peers, Task, Values
+from radixserve.engine.distributed.supervisor import Supervisor
 from radixserve.engine.engine import Engine, Pending
 from radixserve.engine.options import EngineOptions
 from radixserve.engine.step import Step, StepResult
@@ -19,71 +25,58 @@ from radixserve.models.decoder import check_divides
 from radixserve.models.description import ModelConfig
 from radixserve.ops.base import Ops
 
-BLAME_SECONDS = 0.5  # A collective may fail a moment before the link shows which rank was lost.
-
 
 class Leader(Peers):
-    """Starts followers when first needed. They end with it, and once one is lost, any use is a LoadError."""
+    """Rank 0's view of the workers. They start at the first `join`, and end when this object is freed.
+
+    Once a worker is lost, every later use raises LoadError.
+    """
 
     rank = 0
 
     def __init__(self) -> None:
-        self._crew = Crew()
-        self.close = weakref.finalize(self, self._crew.close, "The ranks have been closed.")
+        self.workers = Supervisor()
+        self.close = weakref.finalize(self, self.workers.close, "The ranks have been closed.")
 
     def when_lost(self, tell: Callable[[str], None]) -> None:
-        """`tell` gets the cause, on another thread, even while this one is idle or inside a collective."""
-        crew = self._crew
-        crew.on_loss.insert(0, lambda: tell(crew.loss))
-        if crew.loss:
-            tell(crew.loss)
+        """Have another thread call `tell` with the cause when a worker is lost, even during a collective."""
+        self.workers.on_loss.insert(0, tell)  # It goes first, because aborting a collective may block.
+        if self.workers.stopped.done():
+            tell(self.workers.stopped.result())
 
     def join(self, task: Task, ops: Ops, config: ModelConfig) -> Group:
         if task.options.node_rank:
             raise LoadError("Only node 0 has a scheduler. Start the others with `radixserve serve`.")
         check_divides(config, task.options.tp_size)
-        if first := not self._crew.links:
-            self._crew.gather(task.options)
-        self.send(Message({"task": task.facts()}))
+        if not self.workers.links:
+            self.workers.start(task.options)
+            self.host = self.workers.links[1].local_host
+        # The options may be of a subclass, whose other fields, such as the API key, must not be sent.
+        options = {spec.name: getattr(task.options, spec.name) for spec in fields(EngineOptions)}
+        self.send(Load(replace(task, options=EngineOptions(**options))))
         group = super().join(task, ops, config)
-        if first:
-            self._crew.on_loss.append(group.abort)
+        self.workers.on_loss.append(lambda _: group.abort())
         return group
 
-    def exchange(self, mine: dict[str, Any]) -> list[dict[str, Any]]:
-        everyones = [mine]
-        for rank, link in enumerate(self._crew.links, 1):
-            if "error" in (facts := link.receive().facts):
-                raise LoadError(f"Rank {rank}: {facts['error']}")
-            everyones.append(facts["mine"])
-        self.send(Message({"all": everyones}))
-        return everyones
+    def exchange(self, mine: Values) -> list[Values]:
+        gathered = [mine]
+        for rank, link in sorted(self.workers.links.items()):
+            if isinstance(message := decode(link.receive()), Refusal):
+                raise LoadError(f"Rank {rank}: {message.reason}")
+            gathered += message.values
+        self.send(AllGather(gathered))
+        return gathered
 
     def send(self, message: Message) -> None:
-        data = bytes(message)
-        for link in self._crew.links:
+        """Send a message to every worker."""
+        data = encode(message)
+        for link in self.workers.links.values():
             link.send(data)
-
-    @contextmanager
-    def in_step(self) -> Iterator[None]:
-        """After any error the ranks may be at different collectives, so it ends them."""
-        crew = self._crew
-        try:
-            if not crew.loss:
-                yield
-        except BaseException as error:
-            if isinstance(error, Exception) and crew.links and crew.lost.wait(BLAME_SECONDS):
-                raise LoadError(crew.loss) from error
-            crew.close(f"The ranks were ended by an error in rank 0: {error!r}")
-            raise
-        if crew.loss:  # An aborted collective returns as if it had been done.
-            raise LoadError(crew.loss)
-
-    def _hosts(self) -> tuple[str, str]:
-        return self._crew.links[0].here, self._crew.links[0].here
 
 
 class LeadingEngine(Engine):
+    """The engine of rank 0. The workers run each step that is submitted to it."""
+
     def __init__(
         self,
         model: str,
@@ -93,15 +86,15 @@ class LeadingEngine(Engine):
         sequences: int,
         leader: Leader,
     ) -> None:
-        self._leader, self._wire = leader, Wire()
-        with leader.in_step():
+        self._leader, self._codec = leader, StepCodec()
+        with leader.workers.in_lockstep():
             super().__init__(model, folder, options, prefill_tokens, sequences, leader)
 
     def submit(self, step: Step) -> Pending:
-        with self._leader.in_step():
-            self._leader.send(self._wire.pack(step))
+        with self._leader.workers.in_lockstep():
+            self._leader.send(self._codec.pack(step))
             return super().submit(step)
 
     def collect(self, pending: Pending) -> StepResult:
-        with self._leader.in_step():
+        with self._leader.workers.in_lockstep():
             return super().collect(pending)

@@ -1,40 +1,22 @@
-"""The connection between rank 0 and another. A message is a JSON object and some arrays of int32."""
+"""The TCP connection between rank 0 and one worker."""
 
 import contextlib
-import json
 import select
 import socket
 import struct
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from multiprocessing.connection import Connection
 
-import numpy as np
-
-from radixserve.ops.batch import Ints
-
-# The kernels at both ends probe each other, so this finds a lost machine and never a busy process.
+# The operating system answers keep-alive probes, so a lost machine times out, but a busy rank never does.
 SILENCE_SECONDS, PROBE_SECONDS = 15, 3
-MAX_FACTS_BYTES = 1 << 24
-
-_SIZES = struct.Struct("<QQ")  # bytes of the JSON, and of the arrays
-
-
-class Message(NamedTuple):
-    facts: dict[str, Any]
-    arrays: Sequence[Ints] = ()
-
-    def __bytes__(self) -> bytes:
-        text = json.dumps([self.facts, [len(array) for array in self.arrays]]).encode()
-        data = b"".join(array.astype("<i4", copy=False).tobytes() for array in self.arrays)
-        return _SIZES.pack(len(text), len(data)) + text + data
 
 
 class Link:
-    """A broken one raises OSError."""
+    """Carries whole messages, as bytes. A broken link raises ConnectionError or TimeoutError."""
 
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
-        self.here: str = connection.getsockname()[0]
+        self.local_host: str = connection.getsockname()[0]
+        connection.setblocking(True)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for name, value in [
             (socket.TCP_NODELAY, 1),
@@ -43,38 +25,35 @@ class Link:
             (socket.TCP_USER_TIMEOUT, 1000 * SILENCE_SECONDS),
         ]:
             connection.setsockopt(socket.IPPROTO_TCP, name, value)
+        # Connection does the framing. Never call its `recv`, which would unpickle what the network sends.
+        self._frames = Connection(connection.dup().detach())
 
-    def send(self, message: Message | bytes) -> None:
-        self.socket.sendall(bytes(message))
+    def send(self, message: bytes) -> None:
+        self._frames.send_bytes(message)
 
-    def receive(self, most_bytes: int = 1 << 40) -> Message:
-        text_bytes, data_bytes = _SIZES.unpack(self._read(_SIZES.size))
-        if text_bytes > MAX_FACTS_BYTES or data_bytes > most_bytes:
-            raise ConnectionError("The other end is not a rank.")
-        facts, lengths = json.loads(self._read(text_bytes))
-        data = np.frombuffer(self._read(data_bytes), "<i4")
-        return Message(facts, np.split(data, np.cumsum(lengths, dtype=np.int64))[:-1])
+    def receive(self, max_bytes: int | None = None) -> bytes:
+        try:
+            return self._frames.recv_bytes(max_bytes)
+        except (EOFError, OSError) as error:
+            raise ConnectionError("The other end has hung up, or is not a rank.") from error
+
+    def set_receive_timeout(self, seconds: int) -> None:
+        """Make `receive` fail after so long a silence, or never if `seconds` is 0."""
+        # Connection reads the descriptor directly, so `socket.settimeout` would not apply.
+        self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", seconds, 0))
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)  # Closing alone would not wake a thread that waits on it.
         self.socket.close()
-
-    def _read(self, size: int) -> bytearray:
-        data = bytearray(size)
-        rest = memoryview(data)
-        while rest:
-            if not (count := self.socket.recv_into(rest)):
-                raise ConnectionError("The other rank has hung up.")
-            rest = rest[count:]
-        return data
+        self._frames.close()
 
 
-def wait_for_hang_up(links: Sequence[Link]) -> int:
-    """Which one breaks first. It reads nothing, so another thread may use them meanwhile."""
-    poll, numbers = select.poll(), [link.socket.fileno() for link in links]
-    if -1 in numbers:
-        return numbers.index(-1)
-    for number in numbers:
-        poll.register(number, select.POLLRDHUP)
-    return numbers.index(poll.poll()[0][0])
+def wait_for_hang_up(links: dict[int, Link]) -> int:
+    """Return the rank whose link breaks first. It reads nothing, so other threads may use the links."""
+    poll, ranks = select.poll(), {link.socket.fileno(): rank for rank, link in links.items()}
+    if -1 in ranks:  # A link has been closed already.
+        return ranks[-1]
+    for descriptor in ranks:
+        poll.register(descriptor, select.POLLRDHUP)
+    return ranks[poll.poll()[0][0]]

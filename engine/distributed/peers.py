@@ -1,16 +1,17 @@
-"""What all ranks do alike, to agree on a model as they load it."""
+"""What rank 0 and the workers do alike as they load a model: compare it, connect, and size the pools."""
 
-import hashlib
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
-from radixserve.engine.distributed.group import Group, find_store, open_group, serve_store
+from radixserve.engine.distributed.group import Group, connect_store, open_group, serve_store
 from radixserve.engine.options import EngineOptions
 from radixserve.errors import LoadError, load_errors
 from radixserve.models.description import ModelConfig
 from radixserve.ops.base import Ops
+
+Values = dict[str, Any]  # what one rank gives to `Peers.exchange`: numbers and strings, by name
 
 
 @dataclass(frozen=True)
@@ -23,57 +24,47 @@ class Task:
     prefill_tokens: int | None
     sequences: int
 
-    def facts(self) -> dict[str, Any]:
-        options = {spec.name: getattr(self.options, spec.name) for spec in fields(EngineOptions)}
-        return vars(self) | {"folder": str(self.folder), "options": options}
-
-    @classmethod
-    def from_facts(cls, facts: dict[str, Any]) -> Self:
-        folder, options = Path(facts["folder"]), EngineOptions(**facts["options"])
-        return cls(facts["model"], folder, options, facts["prefill_tokens"], facts["sequences"])
-
 
 class Peers(ABC):
-    """A rank's view of the others. They may load one task after another, on the same devices."""
+    """One rank's view of the other ranks. The ranks may load one task after another, on the same devices."""
 
     rank: int
+    host: str  # this rank's address, at which the other ranks can reach it
     _group: Group | None = None
 
     @abstractmethod
-    def exchange(self, mine: dict[str, Any]) -> list[dict[str, Any]]:
-        """Each rank's facts, once all have given theirs, however long that takes."""
-
-    @abstractmethod
-    def _hosts(self) -> tuple[str, str]:
-        """This rank's address, and rank 0's."""
+    def exchange(self, mine: Values) -> list[Values]:
+        """All-gather: return every rank's values, by rank. It waits for all, however long that takes."""
 
     def join(self, task: Task, ops: Ops, config: ModelConfig) -> Group:
-        # Only rank 0 needs the tokens that end an answer.
-        model = hashlib.sha256(repr(replace(config, eos_ids=frozenset())).encode()).hexdigest()
-        # Each rank routes tokens to experts for itself, so they must all round alike.
-        facts = self.exchange({"model": model, "kernels": ops.numerics})
-        for rank, theirs in enumerate(facts):
-            if theirs["model"] != facts[0]["model"]:
+        """Check that all ranks have the same model and kernels, and return their group for collectives."""
+        # Only rank 0 needs the EOS tokens, so the ranks may differ in them.
+        model = repr(replace(config, eos_ids=frozenset()))
+        # Each rank routes tokens to experts for itself, so all ranks' kernels must round alike.
+        gathered = self.exchange({"model": model, "kernels": ops.numerics})
+        for rank, theirs in enumerate(gathered):
+            if theirs["model"] != gathered[0]["model"]:
                 raise LoadError(f"Rank {rank} has another model than rank 0. Give every node the same one.")
-            if theirs["kernels"] != facts[0]["kernels"]:
+            if theirs["kernels"] != gathered[0]["kernels"]:
                 raise LoadError(
-                    f"Rank {rank} runs {theirs['kernels']}, and rank 0 {facts[0]['kernels']}. Use devices of "
-                    "one kind, or give node 0 a --device, --kernels or --attention-backend that all can run."
+                    f"Rank {rank} runs {theirs['kernels']}, and rank 0 {gathered[0]['kernels']}. Use "
+                    "devices of one kind, or give node 0 a --device, --kernels or --attention-backend that "
+                    "all can run."
                 )
         self._group = self._group or self._connect(task.options, ops)
         return self._group
 
     def least(self, sizes: dict[str, int]) -> dict[str, int]:
-        """The pools that every rank has room for."""
-        everyones = self.exchange(sizes)
-        return {pool: min(theirs[pool] for theirs in everyones) for pool in sizes}
+        """Return each pool's smallest size among the ranks, which all of them have room for."""
+        gathered = self.exchange(sizes)
+        return {pool: min(theirs[pool] for theirs in gathered) for pool in sizes}
 
     def _connect(self, options: EngineOptions, ops: Ops) -> Group:
-        (here, leader), one_machine = self._hosts(), options.nnodes == 1
+        one_machine = options.nnodes == 1
         with load_errors("The ranks cannot connect. Let the nodes reach each other on every port"):
             if self.rank:
-                store = find_store(leader, self.exchange({})[0]["store"])
+                store = connect_store(**self.exchange({})[0])
             else:
-                store, place = serve_store(here, one_machine)
-                self.exchange({"store": place})
-            return open_group(store, self.rank, options.tp_size, ops, here, one_machine)
+                store, where = serve_store(self.host, one_machine)
+                self.exchange({"host": self.host, "where": where})
+            return open_group(store, self.rank, options.tp_size, ops, self.host, one_machine)

@@ -1,4 +1,4 @@
-// Activations, which are always fused into the operation before them.
+// Activation functions. Each is fused into the operation that produces its input.
 #pragma once
 
 #include "vector.h"
@@ -14,12 +14,13 @@ INLINE Vec gated(Vec x, Vec gate) {
 INLINE Vec silu(Vec x) { return gated(x, x); }
 INLINE float sigmoid(float x) { return gated(splat(1), splat(x))[0]; }
 
-// The tanh form, by 1 + tanh(y) = 2 sigmoid(2 y).
+// GELU's tanh approximation, computed through 1 + tanh(y) = 2 sigmoid(2 y).
 INLINE Vec gelu(Vec x) {
   constexpr float kTwiceRootOfTwoOverPi = 1.5957691216f, kCubic = 0.044715f;
   return gated(x, kTwiceRootOfTwoOverPi * fma(kCubic * x * x, x, x));
 }
 
+// The clamped SwiGLU of gpt-oss.
 INLINE Vec clamped(Vec gates, Vec values) {
   constexpr float kClamp = 7, kSlope = 1.702f;
   const auto capped = [](Vec x) { return x > kClamp ? splat(kClamp) : x; };

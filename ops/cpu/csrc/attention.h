@@ -1,44 +1,72 @@
-// Paged causal attention, with the norms, RoPE, the cache write and the gates fused in.
+// Paged causal attention, fused with the query and key norms, RoPE, the KV cache write and the output gate.
 //
-// Every query runs an online softmax over blocks of keys at fixed absolute positions, in ascending
-// order. A block that neighbouring queries share is read and packed once for all of them. Sharing,
-// chunking and threading thus decide who visits a block together, and never a query's arithmetic.
+// The KV cache of one layer (kv_cache.h) is [pages, num_kv_heads, kPageSlots, 2, padded head_dim]:
+//
+//     | page 0                                            | page 1 ...
+//     | KV head 0               | KV head 1               |
+//     | K V | K V | ... | K V   | K V | K V | ... | K V   |       Each "K V" is an entry: the key and the
+//      <-- kPageSlots entries ->                                  value of one slot and one head.
+//
+// A task is one KV head for a range of queries, and has a row for each query head of each query. As in
+// FlashAttention, it walks the keys in blocks of kBlockKeys positions, with an online softmax. A "visit" is
+// one key block, together with the neighbouring queries that have the same slots there:
+//
+//                             positions 0-63     64-127         128-191
+//                            +--------------+--------------+--------------+
+//     query 0, sequence A    |   visit 0    |   visit 2    |   visit 5    |    A and B share a prefix
+//                            |              +--------------+--------------+    of 64 tokens.
+//     query 1, sequence B    |              |   visit 3    |
+//                            +--------------+--------------+
+//     query 2, sequence C    |   visit 1    |   visit 4    |
+//                            +--------------+--------------+
+//
+// A visit gathers its entries through the slot table, packs them into bands (tile.h), and runs two GEMMs:
+//
+//     scores [rows, kBlockKeys]  = queries [rows, head_dim]   @ keys   [head_dim, kBlockKeys]
+//     sums   [rows, head_dim]   += weights [rows, kBlockKeys] @ values [kBlockKeys, head_dim]
+//
+// where weights = exp2(scores - base). A row's output is its sums divided by the total of its weights.
+//
+// Key blocks lie at fixed absolute positions, and every query takes them in ascending order. Prefix sharing,
+// chunked prefill and threading thus decide which queries visit a block together, but never change a bit.
 #pragma once
 
 #include "activation.h"
-#include "pool.h"
+#include "kv_cache.h"
 #include "rotary.h"
 
 namespace radixserve::ISA {
 
-// Packed keys and values of one block fit the first-level cache together.
+// One block's packed keys and values fit the L1 cache together.
 constexpr int kBlockKeys = 64;
-// Enough rows to make packing a block cheap, few enough that their sums stay in the second level.
+// A task has enough rows to amortise the packing of a block, and few enough that their sums stay in L2.
 constexpr int kTaskRows = 192;
-// Weights are relative to a score that moves up only when another passes it by this many powers of two.
-// Most blocks then need neither their maximum across the lanes nor a rescaling of the sums.
+// A row's base stands in for the online softmax's running maximum, but rises only when a score exceeds it by
+// more than kHeadroom, in log2 units. Most blocks then need neither a maximum across the lanes nor a
+// rescaling of the sums.
 constexpr float kHeadroom = 16, kNoBase = -1e30f;
 
-// One key head, for a run of queries. A row is one query head of one query.
+// Attention for one KV head and queries [first, first + count). A row is one query head of one query.
 template <class F>
 class AttentionTask {
  public:
-  AttentionTask(const AttentionArgs& args, const Pool<F>& pool, int head, int first, int count)
-      : a(args), pool_(pool), head_(head), first_(first), count_(count) {}
+  AttentionTask(const AttentionArgs& args, const KvCache<F>& kv_cache, int head, int first, int count)
+      : a(args), kv_cache_(kv_cache), head_(head), first_(first), count_(count) {}
 
   void run() {
     begin_rows();
     const int visits = plan_visits();
     const uint32_t* entries[2][kBlockKeys];
-    fetch_ = locate(visits_[0], entries[0]);
+    prefetcher_ = locate(visits_[0], entries[0]);
     for (int i = 0; i < visits; ++i) {
       const Visit& visit = visits_[i];
-      const FetchList rest =
-          std::exchange(fetch_, i + 1 < visits ? locate(visits_[i + 1], entries[(i + 1) % 2]) : FetchList{});
+      const EntryPrefetcher rest = std::exchange(
+          prefetcher_, i + 1 < visits ? locate(visits_[i + 1], entries[(i + 1) % 2]) : EntryPrefetcher{});
       const uint32_t* const* const block = entries[i % 2];
       const int first = visit.first * group_, end = visit.end * group_;
-      if (visit.end - visit.first == 1 && *a.next_pool)
-        Errands::mine().add(block + visit.skipped, block + visit.keys, rest.words, a.pool, *a.next_pool);
+      if (visit.end - visit.first == 1 && *a.next_kv_cache)
+        NextLayerKv::of_this_thread().add(block + visit.skipped, block + visit.keys, rest.words, a.kv_cache,
+                                          *a.next_kv_cache);
       if (F::kDot && end - first <= kTileRows) {
         for_each_tile(first, end, [&]<int R>(int row) { attend<R, F::kDot>(visit, row, block); });
       } else {
@@ -54,11 +82,11 @@ class AttentionTask {
   struct Visit {
     const int32_t* slots;
     int position, skipped, keys, first, end;
-    bool masked;  // whether any of them sees less than the whole block
+    bool masked;  // whether any of these queries attends to less than the whole block
   };
   struct Row {
     float base;            // the score whose weight is 1
-    int oldest, position;  // the first and the last key that it sees
+    int oldest, position;  // the first and the last position that the row attends to
   };
   static constexpr size_t kValueStride = F::words(kBlockKeys) * kBand;
   static constexpr int kVectors = kBlockKeys / kLanes;
@@ -68,16 +96,20 @@ class AttentionTask {
   int oldest(int query) const { return rows_[query * group_].oldest; }
   int sequence(int query) const { return (*a.sequences)[token(query)]; }
 
-  const float* inputs(int query) const { return a.qkv + token(query) * h.width() + head_ * group_ * h.dim; }
+  const float* inputs(int query) const {
+    return a.qkv + token(query) * h.width() + head_ * group_ * h.head_dim;
+  }
   float* outputs(int query) const {
-    return a.out + (size_t(first_ + query) * h.queries + head_ * group_) * h.dim;
+    return a.out + (size_t(first_ + query) * h.num_heads + head_ * group_) * h.head_dim;
   }
 
+  // Norms, rotates and scales the queries, and starts each row's softmax, from its attention sink if any.
   __attribute__((noinline)) void begin_rows() {
-    const int dim = h.dim, pairs = a.rotary_pairs, width = width_;
+    const int dim = h.head_dim, pairs = a.rotary_pairs, width = width_;
     for (int query = 0, row = 0; query < count_; ++query) {
       prefetch(inputs(std::min(query + kTokensAhead, count_ - 1)), group_ * dim);
-      const int position = (*a.positions)[token(query)], oldest = oldest_seen(position, h.window, h.chunked);
+      const int position = (*a.positions)[token(query)],
+                oldest = window_start(position, h.window, h.chunked_local);
       const float *x = inputs(query), *angles = a.rotary + size_t(token(query)) * 2 * pairs;
       float scale = h.scale * kLog2E;
       if (h.growth) scale *= 1 + h.growth * std::log1p(float((position + 1) / h.growth_period));
@@ -93,7 +125,7 @@ class AttentionTask {
     std::fill_n(sums_, count_ * group_ * width, 0.f);
   }
 
-  // Whether a query has the same slots as the one before it, up to position `end`.
+  // Whether a query's sequence has the same slots as the previous query's, at all positions below `end`.
   bool shares(int query, int end) const {
     for (int s = sequence(query - 1) + 1; s <= sequence(query); ++s) {
       if ((*a.shared)[s] < end) return false;
@@ -101,6 +133,7 @@ class AttentionTask {
     return true;
   }
 
+  // Fills `visits_`, in ascending order of key blocks, and returns their number.
   int plan_visits() {
     int earliest = oldest(0), last = 0, visits = 0;
     for (int query = 0; query < count_; ++query) {
@@ -117,7 +150,8 @@ class AttentionTask {
         const bool masked = skipped || keys < kBlockKeys;
         Visit* open = visits ? &visits_[visits - 1] : nullptr;
         if (open && open->position == start && open->end == query && shares(query, start + kBlockKeys)) {
-          // A sequence may have no slots before its own window, so the one that sees furthest back leads.
+          // A sequence may have no slots before its own window, so the visit reads through the slots of the
+          // query that attends furthest back.
           if (skipped < open->skipped) open->slots = slots, open->skipped = skipped;
           open->keys = std::max(open->keys, keys);
           open->masked |= masked;
@@ -130,42 +164,46 @@ class AttentionTask {
     return visits;
   }
 
-  // Finds a block's entries, and lists them for fetching. Those left out repeat one, masked later.
-  FetchList locate(const Visit& visit, const uint32_t** entries) const {
-    const Pool<F> pool = pool_;
+  // Fills `entries` with the addresses of a visit's entries, and returns a prefetcher for them. Keys outside
+  // the visit repeat the nearest entry, and are masked later.
+  EntryPrefetcher locate(const Visit& visit, const uint32_t** entries) const {
+    const KvCache<F> kv_cache = kv_cache_;
     const int32_t* slots = visit.slots;
     const int skipped = visit.skipped, keys = visit.keys, head = head_;
-    for (int key = skipped; key < keys; ++key) entries[key] = pool.entry(slots[key], head);
+    for (int key = skipped; key < keys; ++key) entries[key] = kv_cache.entry(slots[key], head);
     std::fill_n(entries, skipped, entries[skipped]);
     std::fill(entries + keys, entries + kBlockKeys, entries[keys - 1]);
-    return {entries + skipped, entries + keys, 2 * pool.words};
+    return {entries + skipped, entries + keys, 2 * kv_cache.words};
   }
 
-  // With few rows this waits for memory, so it keeps ahead of itself: through the `rest` of this block,
-  // and on into the next. Keys past the last are left stale, since masking replaces their scores.
-  __attribute__((noinline)) void pack(const Visit& visit, const uint32_t* const* entries, FetchList rest) {
-    const Pool<F> pool = pool_;
+  // Packs a visit's keys and values into bands. With few rows this is memory-bound, so it prefetches ahead of
+  // its loads: through the `rest` of this block, and on into the next block. Packed keys past the visit's
+  // last are left stale, since masking replaces their scores.
+  __attribute__((noinline)) void pack(const Visit& visit, const uint32_t* const* entries,
+                                      EntryPrefetcher rest) {
+    const KvCache<F> kv_cache = kv_cache_;
     const int count = visit.keys, ahead = ceil_div(kAheadWords, rest.words) + F::kPerWord;
     uint32_t *const keys = keys_, *const values = values_;
-    FetchList following = fetch_;
-    for (int first = 0, asked = rest.next - entries; first < round_up(count, kStepWords * F::kPerWord);
+    EntryPrefetcher following = prefetcher_;
+    for (int first = 0, requested = rest.next - entries; first < round_up(count, kStepWords * F::kPerWord);
          first += kLanes) {
       ROLLED for (int key = first; key < first + kLanes; key += F::kPerWord) {
-        for (; asked < std::min(key, count) + ahead; ++asked) {
-          if (asked < count) {
-            rest.fetch_one();
+        for (; requested < std::min(key, count) + ahead; ++requested) {
+          if (requested < count) {
+            rest.prefetch_one();
           } else if (following.next != following.end) {
-            following.fetch_one();
+            following.prefetch_one();
           }
         }
-        pool.pack_values(entries + key, values + key / F::kPerWord * kBand, kValueStride);
+        kv_cache.pack_values(entries + key, values + key / F::kPerWord * kBand, kValueStride);
       }
-      pool.pack_keys(entries + first, keys + column_at(first, pool.words * kBand));
+      kv_cache.pack_keys(entries + first, keys + column_at(first, kv_cache.words * kBand));
     }
-    fetch_.next = following.next;
+    prefetcher_.next = following.next;
   }
 
-  // A masked key gets a weight of exactly 0, so it makes no difference whether a tile computes it.
+  // One step of the online softmax, for R rows from `first` on. With kUnpacked it reads the KV cache
+  // directly. A masked key gets a weight of exactly 0, so whether a tile computes that key changes nothing.
   template <int R, bool kUnpacked>
   __attribute__((noinline)) void attend(const Visit& visit, int first, const uint32_t* const* entries) {
     const Row* rows = rows_ + first;
@@ -176,27 +214,27 @@ class AttentionTask {
 
     Vec scores[R][kVectors];
     const uint32_t* const queries = queries_ + first * query_stride_;
-    const Pool<F> pool = pool_;
-    FetchList fetch = fetch_;
+    const KvCache<F> kv_cache = kv_cache_;
+    EntryPrefetcher prefetcher = prefetcher_;
     if constexpr (kUnpacked) {
       ROLLED for (int v = 0; v * kLanes < keys; ++v) {
         Vec sums[R] = {};
-        pool.multiply_keys(entries + v * kLanes, queries, query_stride_, sums, fetch);
+        kv_cache.multiply_keys(entries + v * kLanes, queries, query_stride_, sums, prefetcher);
         unrolled<R>([&](auto r) ALWAYS_INLINE { scores[r][v] = sums[r]; });
       }
     } else {
-      multiply<F, R>({queries, query_stride_, keys_, size_t(pool.words) * kBand, pool.words,
-                      reinterpret_cast<float*>(scores), kBlockKeys},
-                     fetch_, ceil_div(keys, kPanel));
+      gemm_rows<F, R>({queries, query_stride_, keys_, size_t(kv_cache.words) * kBand, kv_cache.words,
+                       reinterpret_cast<float*>(scores), kBlockKeys},
+                      prefetcher_, ceil_div(keys, kPanel));
     }
     if (visit.masked) {
       for (int r = 0; r < R; ++r)
         mask(scores[r], rows[r].oldest - visit.position, rows[r].position - visit.position);
     }
 
-    bool passed = false;
-    for (int r = 0; r < R; ++r) passed |= any_above(highest(scores[r]) - rows[r].base, splat(kHeadroom));
-    if (passed) {
+    bool exceeded = false;
+    for (int r = 0; r < R; ++r) exceeded |= any_above(highest(scores[r]) - rows[r].base, splat(kHeadroom));
+    if (exceeded) {
       for (int r = 0; r < R; ++r) rebase(first + r, max_across(highest(scores[r]))[0]);
     }
 
@@ -215,19 +253,20 @@ class AttentionTask {
       totals[r] = total;
     }
 
-    const Product p{weights[0],     F::row_words(kBlockKeys), values_,        kValueStride,
-                    F::words(keys), sums_ + first * width_,   size_t(width_), true};
+    const Gemm p{weights[0],     F::row_words(kBlockKeys), values_,        kValueStride,
+                 F::words(keys), sums_ + first * width_,   size_t(width_), true};
     if constexpr (kUnpacked) {
       int at = 0;
-      for (; at + kBand <= width_; at += kBand) pool.template multiply_values<R, 2>(entries, p, at, fetch);
-      if (at < width_) pool.template multiply_values<R, 1>(entries, p, at, fetch);
-      fetch_.next = fetch.next;
+      for (; at + kBand <= width_; at += kBand)
+        kv_cache.template multiply_values<R, 2>(entries, p, at, prefetcher);
+      if (at < width_) kv_cache.template multiply_values<R, 1>(entries, p, at, prefetcher);
+      prefetcher_.next = prefetcher.next;
     } else {
-      multiply<F, R>(p, fetch_, width_ / kPanel);
+      gemm_rows<F, R>(p, prefetcher_, width_ / kPanel);
     }
   }
 
-  // Keeps keys [oldest, newest] of the block.
+  // Sets a row's scores to -infinity outside keys [oldest, newest] of the block.
   static INLINE void mask(Vec* scores, int oldest, int newest) {
     UNROLL for (int v = 0; v < kVectors; ++v) {
       const Ints key = lane_numbers() + v * kLanes;
@@ -241,19 +280,21 @@ class AttentionTask {
     return peak;
   }
 
+  // Raises a row's base to `peak` if that exceeds the headroom, and rescales what the row has summed so far.
   INLINE void rebase(int row, float peak) {
     if (!(peak - rows_[row].base > kHeadroom)) return;
-    const Vec fade = exp2(splat(std::exchange(rows_[row].base, peak) - peak));
-    totals_[row] *= fade;
+    const Vec rescale = exp2(splat(std::exchange(rows_[row].base, peak) - peak));
+    totals_[row] *= rescale;
     for (float *sum = sums_ + row * width_, *end = sum + width_; sum < end; sum += kLanes)
-      store(sum, load(sum) * fade);
+      store(sum, load(sum) * rescale);
   }
 
+  // Divides each row's sums by its total, applies the gate, and writes the output.
   __attribute__((noinline)) void end_rows() const {
-    const int dim = h.dim;
+    const int dim = h.head_dim;
     for (int query = 0, row = 0; query < count_; ++query) {
       prefetch(outputs(std::min(query + kTokensAhead, count_ - 1)), group_ * dim);
-      const float* gates = h.gated ? inputs(query) + (h.queries + 2 * h.keys) * dim : nullptr;
+      const float* gates = h.gated ? inputs(query) + (h.num_heads + 2 * h.num_kv_heads) * dim : nullptr;
       float* const out = outputs(query);
       for (int at = 0, end = group_ * dim; at < end; at += dim, ++row) {
         const float* const sums = sums_ + row * width_;
@@ -268,52 +309,54 @@ class AttentionTask {
 
   const AttentionArgs& a;
   const Heads& h = a.heads;
-  const Pool<F> pool_;
+  const KvCache<F> kv_cache_;
   const int head_, first_, count_;
-  const int group_ = h.queries / h.keys, width_ = pool_.width;
+  const int group_ = h.num_heads / h.num_kv_heads, width_ = kv_cache_.width;
   const size_t query_stride_ = F::row_words(width_);
   Row* const rows_ = scratch<Row, Row>(count_ * group_);
-  Vec* const totals_ = scratch<Vec, Row>(count_ * group_);  // softmax's denominators, spread over the lanes
+  Vec* const totals_ = scratch<Vec, Row>(count_ * group_);  // softmax denominators, split over lanes
   float* const sums_ = scratch<float, Row>(count_ * group_ * width_);
   uint32_t* const queries_ = scratch<uint32_t, Row>(count_ * group_ * query_stride_);
   uint32_t* const keys_ = scratch<uint32_t, Visit>(2 * kBlockKeys * F::words(round_up(width_, kBand)));
-  uint32_t* const values_ = keys_ + kBlockKeys * pool_.words;
+  uint32_t* const values_ = keys_ + kBlockKeys * kv_cache_.words;
   Visit* visits_ = nullptr;
-  FetchList fetch_;
+  EntryPrefetcher prefetcher_;
 };
 
 template <class F>
 void attention_in(Threads& threads, const AttentionArgs& a) {
   const Heads& h = a.heads;
-  const Pool<F> pool{a.pool, h.keys, round_up(h.dim, kHeadAlign)};
+  const KvCache<F> kv_cache{a.kv_cache, h.num_kv_heads, round_up(h.head_dim, kHeadAlign)};
   const auto slot = [&](int token) {
     return (*a.slots)[(*a.starts)[(*a.sequences)[token]] + (*a.positions)[token]];
   };
-  const auto keys = [&](int token) { return a.qkv + token * h.width() + h.queries * h.dim; };
+  const auto keys = [&](int token) { return a.qkv + token * h.width() + h.num_heads * h.head_dim; };
+  // All of this step's keys and values are written to the KV cache before any query reads it.
   threads.for_each(ceil_div(a.positions->size, kTokensAhead), [&](int task) {
     const int first = task * kTokensAhead, end = std::min(first + kTokensAhead, a.positions->size);
     for (int token = first; token < end; ++token) {
-      prefetch(keys(token), 2 * h.keys * h.dim);
-      for (int head = 0; head < h.keys; ++head) prefetch(pool.entry(slot(token), head), 2 * pool.words);
+      prefetch(keys(token), 2 * h.num_kv_heads * h.head_dim);
+      for (int head = 0; head < h.num_kv_heads; ++head)
+        prefetch(kv_cache.entry(slot(token), head), 2 * kv_cache.words);
     }
     for (int token = first; token < end; ++token) {
       const float *key = keys(token), *angles = a.rotary + size_t(token) * 2 * a.rotary_pairs;
-      for (int head = 0; head < h.keys; ++head, key += h.dim) {
-        pool.write(slot(token), head, RotatedHead(key, h.dim, a.key_norm, angles, a.rotary_pairs),
-                   NormedRow(key + h.keys * h.dim, h.dim, {}));
+      for (int head = 0; head < h.num_kv_heads; ++head, key += h.head_dim) {
+        kv_cache.write(slot(token), head, RotatedHead(key, h.head_dim, a.key_norm, angles, a.rotary_pairs),
+                       NormedRow(key + h.num_kv_heads * h.head_dim, h.head_dim, {}));
       }
     }
   });
 
-  // Queries are cut into as few runs as keep every thread busy, since each run reads its own keys.
+  // The queries are cut into as few ranges as keep every thread busy, since each range reads the keys again.
   const int queries = a.queries ? a.queries->size : a.positions->size;
   if (queries == 0) return;
-  const int wanted =
-      std::max(ceil_div(2 * threads.count(), h.keys), ceil_div(queries * (h.queries / h.keys), kTaskRows));
-  const int length = ceil_div(queries, wanted), runs = ceil_div(queries, length);
-  threads.for_each(h.keys * runs, [&](int task) {
-    const int first = task % runs * length;
-    AttentionTask<F>(a, pool, task / runs, first, std::min(length, queries - first)).run();
+  const int wanted = std::max(ceil_div(2 * threads.count(), h.num_kv_heads),
+                              ceil_div(queries * (h.num_heads / h.num_kv_heads), kTaskRows));
+  const int length = ceil_div(queries, wanted), ranges = ceil_div(queries, length);
+  threads.for_each(h.num_kv_heads * ranges, [&](int task) {
+    const int first = task % ranges * length;
+    AttentionTask<F>(a, kv_cache, task / ranges, first, std::min(length, queries - first)).run();
   });
 }
 

@@ -1,5 +1,5 @@
 // The Python module. Buffers arrive as addresses: ops/cpu owns them, keeps them alive, and checks their
-// shapes. It also has each step's indices checked here before any program runs.
+// shapes. Before it runs a program, ops/cpu also passes the step's indices to the check_* functions.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/map.h>
@@ -41,12 +41,12 @@ struct Core {
   std::map<std::string, double> seconds;  // spent in each kind of operation
 };
 
-// A list of operations, run with no Python in between.
+// A recorded list of operations, which runs without returning to Python in between.
 struct Program {
   Core* core;
   std::vector<std::function<void()>> operations = {};
-  std::deque<Matrix> successors = {};  // for each linear operation, the weights of the one after it
-  std::deque<std::pair<Heads, const uint32_t*>> attentions = {};  // each one's heads, and its `next_pool`
+  std::deque<Matrix> next_weights = {};  // for each linear operation, the next one's weight
+  std::deque<std::pair<Heads, const uint32_t*>> attentions = {};  // heads, and `next_kv_cache`
 
   template <class Args>
   void add(const std::string& name, void (*Kernels::*kernel)(Threads&, const Args&), const Args& args) {
@@ -69,13 +69,14 @@ Struct from(const Tuple& tuple) {
 }
 
 Matrix matrix(const MatrixTuple& tuple) {
-  const auto [panels, bias, scales, inputs, outputs, encoding, activation] = tuple;
-  return {at<uint32_t>(panels), at(bias), at(scales), inputs, outputs, encoding, activation};
+  const auto [data, bias, scales, inputs, outputs, encoding, activation] = tuple;
+  return {at<uint32_t>(data), at(bias), at(scales), inputs, outputs, encoding, activation};
 }
 
 Norm norm(const NormTuple& tuple) { return {at(std::get<0>(tuple)), std::get<1>(tuple)}; }
 
-// Any array is taken, since nanobind would otherwise convert it, and an int64 might wrap into range.
+// This accepts any dtype, and `input` checks it. Asked for int32, nanobind would convert other arrays, and an
+// int64 index could wrap around into the valid range.
 using Array = nb::ndarray<nb::ro, nb::device::cpu>;
 
 Input input(const Array& array) {
@@ -122,9 +123,9 @@ NB_MODULE(_core, m) {
     check_tokens(input(token_ids), input(positions), input(sequences), input(outputs));
   });
   m.def("check_slots", [](Array positions, Array sequences, Array starts, Array slots, Array shared,
-                          int count, int window, bool chunked) {
+                          int count, int window, bool chunked_local) {
     check_slots(input(positions), input(sequences), input(starts), input(slots), input(shared), count, window,
-                chunked);
+                chunked_local);
   });
   m.def("check_states", [](Array sequences, Array own, Array saves, int count) {
     check_states(input(sequences), input(own), input(saves), count);
@@ -176,8 +177,8 @@ NB_MODULE(_core, m) {
               uintptr_t residual, uintptr_t out) {
              const Matrix w = matrix(weight);
              const auto name = "linear, " + std::to_string(w.inputs) + " to " + std::to_string(w.outputs);
-             if (!p.successors.empty()) p.successors.back() = w;
-             const Matrix* next = &p.successors.emplace_back();
+             if (!p.next_weights.empty()) p.next_weights.back() = w;
+             const Matrix* next = &p.next_weights.emplace_back();
              p.add(name, &Kernels::linear, {rows, at(x), norm(x_norm), w, at(residual), at(out), next});
            })
       .def("add_normed",
@@ -188,32 +189,33 @@ NB_MODULE(_core, m) {
            })
       .def("experts",
            [](Program& p, const Input* rows, uintptr_t x, NormTuple x_norm, uintptr_t logits,
-              int logit_columns, int count, int chosen, Weighting weighting, MatrixTuple gate_up,
+              int logit_columns, int num_experts, int top_k, Weighting weighting, MatrixTuple gate_up,
               MatrixTuple down, uintptr_t shared, uintptr_t residual, uintptr_t out) {
              p.add("experts", &Kernels::experts,
-                   {rows, at(x), norm(x_norm), at(logits), logit_columns, count, chosen, weighting,
+                   {rows, at(x), norm(x_norm), at(logits), logit_columns, num_experts, top_k, weighting,
                     matrix(gate_up), matrix(down), at(shared), at(residual), at(out)});
            })
       .def("delta_net",
            [](Program& p, const Input* positions, const Input* sequences, const Input* own,
               const Input* saves, uintptr_t qkvz, uintptr_t ba, DeltaHeadsTuple heads, uintptr_t convolution,
-              uintptr_t rate, uintptr_t bias, NormTuple result_norm, uintptr_t store, uintptr_t out) {
+              uintptr_t rate, uintptr_t bias, NormTuple result_norm, uintptr_t state_cache, uintptr_t out) {
              p.add("delta_net", &Kernels::delta_net,
                    {positions, sequences, own, saves, at(qkvz), at(ba), from<DeltaHeads>(heads),
-                    at(convolution), at(rate), at(bias), norm(result_norm), at(store), at(out)});
+                    at(convolution), at(rate), at(bias), norm(result_norm), at(state_cache), at(out)});
            })
       .def("attention",
            [](Program& p, const Input* positions, const Input* sequences, const Input* queries,
               bool all_queries, const Input* starts, const Input* slots, const Input* shared, uintptr_t qkv,
               uintptr_t rotary, int rotary_pairs, NormTuple query_norm, NormTuple key_norm, HeadsTuple heads,
-              uintptr_t sinks, uintptr_t pool, bool bfloat16, uintptr_t out) {
+              uintptr_t sinks, uintptr_t kv_cache, bool bfloat16, uintptr_t out) {
              const Heads h = from<Heads>(heads);
              if (!p.attentions.empty() && h.same_slots(p.attentions.back().first))
-               p.attentions.back().second = at<uint32_t>(pool);
-             p.add("attention", &Kernels::attention,
-                   {positions, sequences, all_queries ? nullptr : queries, starts, slots, shared, at(qkv),
-                    at(rotary), rotary_pairs, norm(query_norm), norm(key_norm), h, at(sinks),
-                    at<uint32_t>(pool), bfloat16, at(out), &p.attentions.emplace_back(h, nullptr).second});
+               p.attentions.back().second = at<uint32_t>(kv_cache);
+             p.add(
+                 "attention", &Kernels::attention,
+                 {positions, sequences, all_queries ? nullptr : queries, starts, slots, shared, at(qkv),
+                  at(rotary), rotary_pairs, norm(query_norm), norm(key_norm), h, at(sinks),
+                  at<uint32_t>(kv_cache), bfloat16, at(out), &p.attentions.emplace_back(h, nullptr).second});
            })
       .def("sample",
            [](Program& p, uintptr_t logits, int rows, int vocab, uintptr_t temperature, uintptr_t top_k,
@@ -223,10 +225,10 @@ NB_MODULE(_core, m) {
                     at<double>(draws), at<int32_t>(out)});
            })
       .def("logprobs", [](Program& p, uintptr_t logits, int rows, int vocab, uintptr_t tokens, int top,
-                          uintptr_t chosen, uintptr_t top_ids, uintptr_t top_values) {
+                          uintptr_t token_logprobs, uintptr_t top_ids, uintptr_t top_values) {
         check_range("Token id", {at<int32_t>(tokens), rows}, 0, vocab);
         p.add("logprobs", &Kernels::logprobs,
-              {at(logits), rows, vocab, at<int32_t>(tokens), top, at(chosen), at<int32_t>(top_ids),
+              {at(logits), rows, vocab, at<int32_t>(tokens), top, at(token_logprobs), at<int32_t>(top_ids),
                at(top_values)});
       });
 }

@@ -1,4 +1,4 @@
-// Checks the indices of a step, so that no kernel has to. Each check throws if one would lead astray.
+// Bounds checks for the indices of a step, so that the kernels need none. Each check throws on a bad index.
 #pragma once
 
 #include <algorithm>
@@ -16,10 +16,10 @@ inline void check_size(const char* what, const Input& values, int size) {
                               std::to_string(size) + ".");
 }
 
-// All of `values` lie in [low, end).
+// Checks that all `values` lie in [low, end).
 inline void check_range(const char* what, const Input& values, int low, int end) {
   const auto outside = [=](int32_t value) { return (value < low) | (value >= end); };
-  int any = 0;  // With no early exit, the loop runs on vectors.
+  int any = 0;  // The loop has no early exit, so that the compiler vectorises it.
   for (int i = 0; i < values.size; ++i) any |= outside(values[i]);
   if (!any) return;
   const int32_t value = *std::find_if(values.data, values.data + values.size, outside);
@@ -27,7 +27,7 @@ inline void check_range(const char* what, const Input& values, int low, int end)
                           std::to_string(low) + " and " + std::to_string(end - 1) + ".");
 }
 
-// The order of a Batch in ops/batch.py. The checks below rely on it.
+// Checks that the tokens are in the order that Batch (ops/batch.py) requires. The checks below rely on that.
 inline void check_tokens(const Input& token_ids, const Input& positions, const Input& sequences,
                          const Input& outputs) {
   const int tokens = token_ids.size;
@@ -47,15 +47,16 @@ inline void check_tokens(const Input& token_ids, const Input& positions, const I
   }
 }
 
-// Every slot that attention reads or writes is one of `count`. The rest of the table may hold anything.
+// Checks that every slot which attention reads or writes is below `count`. The rest of the slot table may
+// hold anything.
 inline void check_slots(const Input& positions, const Input& sequences, const Input& starts,
-                        const Input& slots, const Input& shared, int count, int window, bool chunked) {
+                        const Input& slots, const Input& shared, int count, int window, bool chunked_local) {
   check_size("shared lengths", shared, starts.size);
   check_range("Sequence", sequences, 0, starts.size);
   for (int first = 0, last = 0; first < sequences.size; first = ++last) {
     const int s = sequences[first];
     while (last + 1 < sequences.size && sequences[last + 1] == s) ++last;
-    // A block that neighbours share is read through either's slots, as far as the other sees.
+    // A key block that neighbours share may be read through either one's slots, as far as the other attends.
     const int common = std::max(s ? shared[s] : 0, s + 1 < shared.size ? shared[s + 1] : 0);
     const int end = std::max(positions[last] + 1, common);
     if (starts[s] < 0 || end > slots.size - starts[s]) {
@@ -63,7 +64,7 @@ inline void check_slots(const Input& positions, const Input& sequences, const In
                               " slots from " + std::to_string(starts[s]) + " on, but the table has " +
                               std::to_string(slots.size) + ".");
     }
-    const int oldest = oldest_seen(positions[first], window, chunked);
+    const int oldest = window_start(positions[first], window, chunked_local);
     check_range("Slot", {slots.data + starts[s] + oldest, end - oldest}, 0, count);
   }
 }

@@ -1,4 +1,5 @@
-// What the bindings and the kernels share: each operation's arguments, and the table of kernels.
+// The declarations that the bindings and the kernels share: each operation's arguments, and the table of
+// kernels. tile.h pictures the terms word, panel and band, and encodings.h the term strip.
 #pragma once
 
 #include <algorithm>
@@ -9,43 +10,44 @@
 
 namespace radixserve {
 
-// A pool stores slots in pages, head by head within a page: one head's keys for neighbouring slots
-// are contiguous, and the memory in use still grows from the front, a page at a time.
+// The KV cache stores slots in pages, head by head within a page. One head's keys for neighbouring slots are
+// thus contiguous, while the memory in use still grows from the front, a page at a time.
 constexpr int kPageSlots = 64;
-// Heads are padded with zeros to whole panels of the widest instruction set.
+// Each head is padded with zeros to whole panels of the widest instruction set.
 constexpr int kHeadAlign = 32;
 constexpr int kMaxHeadDim = 512;
-// The product's loop takes this many words a step, so that little but arithmetic is left in it.
+// The GEMM micro-kernel unrolls its loop by this many words of K, so that loop overhead is negligible.
 constexpr int kStepWords = 4;
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
 
-// An array that changes with each step. Recorded operations point at it, so one recording serves
-// every batch size.
+// An array of indices that is bound anew for each step. A recorded operation holds a pointer to the Input, so
+// one recording serves every batch size.
 struct Input {
   const int32_t* data = nullptr;
   int size = 0;
   int32_t operator[](int i) const { return data[i]; }
 };
 
-// As in ops/specs.py. With any but kNone, each panel is half gates, half the values that they scale.
+// These mirror ops/specs.py. With any activation but kNone, the first vector of each panel holds gates, and
+// the second holds the values that they scale.
 enum class Activation { kNone, kSilu, kGelu, kClamped };
 enum class Encoding { kFloat32, kBfloat16, kMxfp4, kFp8, kInt8 };
 enum class Weighting { kSoftmax, kRenormalised, kSigmoid };
 
-// The inputs that share a scale in mxfp4, and in fp8. Both are padded with zeros to whole groups.
+// How many inputs share a scale: a group in MXFP4, and a block in FP8. Both formats pad their inputs with
+// zeros to whole groups.
 constexpr int kGroupInputs = 32, kBlockInputs = 128;
 
-// The size of one column of a quantized weight, with its scales.
+// The bytes that one output column of an MXFP4 or FP8 weight takes, with its scales.
 constexpr int column_bytes(Encoding encoding, int inputs) {
   return round_up(inputs, kGroupInputs) / (encoding == Encoding::kMxfp4 ? 2 : 1) +
          4 * ceil_div(inputs, kBlockInputs);
 }
 
-// A weight in bands: [bands, words, band columns] of 32-bit words. A word is one float32, or
-// two bfloat16 from neighbouring inputs. Words are padded with zeros to whole steps.
-// int8.h and encodings.h have the other layouts. Experts' weights follow each other, and so do their biases.
+// A packed weight. tile.h pictures the layout for float32 and bfloat16, int8.h for int8, and encodings.h for
+// MXFP4 and FP8. In an MoE layer the experts' weights follow each other, and so do their biases.
 struct Matrix {
   const uint32_t* data;
   const float *bias, *scales;  // in the panels' column order, or null. Only int8 has scales.
@@ -59,14 +61,14 @@ struct Norm {
   float eps;
 };
 
-// One matrix of a Quantized in ops/specs.py.
+// The arguments for packing one matrix of a `Quantized` (ops/specs.py) into strips.
 struct PackArgs {
   const uint8_t* data;
   const void* scales;
   Encoding encoding;
   int inputs, rows;
   bool gated;
-  uint32_t* out;  // zeroed
+  uint32_t* out;  // must start as zeros
 };
 
 struct EmbedArgs {
@@ -105,7 +107,7 @@ struct LinearArgs {
   Matrix weight;
   const float* residual;  // [rows, weight.outputs], or null
   float* out;             // [rows, weight.outputs]
-  const Matrix* next;     // the weights that are read after these; their data is null if none are known
+  const Matrix* next;     // the next linear layer's weight, to prefetch; its data is null if unknown
 };
 
 struct AddNormedArgs {
@@ -122,62 +124,64 @@ struct ExpertsArgs {
   const float* x;     // [rows, down.outputs], like shared, the residual and the result
   Norm norm;
   const float* logits;  // [rows, logit_columns]: the experts', and perhaps the shared expert's gate
-  int logit_columns, count, chosen;
+  int logit_columns, num_experts, top_k;
   Weighting weighting;
   Matrix gate_up, down;
   const float *shared, *residual;  // either may be null
   float* out;
 };
 
-// As in ops/specs.py.
+// The shape of a gated delta net. It mirrors ops/specs.py.
 struct DeltaHeads {
-  int keys, values, key_dim, value_dim, taps;
+  int num_k_heads, num_v_heads, key_dim, value_dim, conv_width;
 
-  int channels() const { return 2 * keys * key_dim + values * value_dim; }
-  size_t matrices_size() const { return size_t(values) * key_dim * value_dim; }
-  size_t state_size() const { return matrices_size() + (taps - 1) * channels(); }
+  int channels() const { return 2 * num_k_heads * key_dim + num_v_heads * value_dim; }
+  size_t matrices_size() const { return size_t(num_v_heads) * key_dim * value_dim; }
+  size_t state_size() const { return matrices_size() + (conv_width - 1) * channels(); }
 };
 
 struct DeltaNetArgs {
   const Input* positions;  // [tokens]
   const Input* sequences;  // [tokens]
-  const Input* own;        // [sequences]
-  const Input* saves;      // [tokens]
-  const float* qkvz;       // [tokens, heads.channels() + values * value_dim]
-  const float* ba;         // [tokens, 2, values]
+  const Input* own;        // [sequences], the state that each one reads and updates
+  const Input* saves;      // [tokens], the state that gets a copy after this token, or -1
+  const float* qkvz;       // [tokens, heads.channels() + num_v_heads * value_dim]
+  const float* ba;         // [tokens, 2, num_v_heads]
   DeltaHeads heads;
-  const float* convolution;  // [taps, channels]
-  const float *rate, *bias;  // [values]
+  const float* convolution;  // [conv_width, channels]
+  const float *rate, *bias;  // [num_v_heads]
   Norm norm;
-  float* store;  // [states, heads.state_size()]
-  float* out;    // [tokens, values, value_dim]
+  float* state_cache;  // [states, heads.state_size()]
+  float* out;          // [tokens, num_v_heads, value_dim]
 };
 
-// As in ops/specs.py.
+// The shape of an attention layer. It mirrors ops/specs.py.
 struct Heads {
-  int queries, keys, dim, window;
-  bool chunked;
+  int num_heads, num_kv_heads, head_dim, window;
+  bool chunked_local;
   float scale;
   bool gated;
   float growth;
   int growth_period;
 
-  bool same_slots(const Heads& o) const { return keys == o.keys && dim == o.dim && window == o.window; }
-  // Of a token's queries, keys, values and gates.
-  size_t width() const { return size_t(queries * (1 + gated) + 2 * keys) * dim; }
+  bool same_slots(const Heads& o) const {
+    return num_kv_heads == o.num_kv_heads && head_dim == o.head_dim && window == o.window;
+  }
+  // The floats in one token's row of `qkv`: its queries, keys, values and gates.
+  size_t width() const { return size_t(num_heads * (1 + gated) + 2 * num_kv_heads) * head_dim; }
 };
 
-// The first key that a query at `position` sees.
-constexpr int oldest_seen(int position, int window, bool chunked) {
+// The position of the first key that a query at `position` attends to.
+constexpr int window_start(int position, int window, bool chunked_local) {
   if (!window) return 0;
-  return chunked ? position / window * window : std::max(position + 1 - window, 0);
+  return chunked_local ? position / window * window : std::max(position + 1 - window, 0);
 }
 
 struct AttentionArgs {
   const Input* positions;  // [tokens]
   const Input* sequences;  // [tokens]
-  const Input* queries;    // the tokens that need an answer, ascending; null for all
-  const Input* starts;     // [sequences], into slots
+  const Input* queries;    // the tokens whose output is needed, ascending; null for all
+  const Input* starts;     // [sequences], where each begins in `slots`
   const Input* slots;
   const Input* shared;  // [sequences], leading slots in common with the sequence before
   const float* qkv;     // [tokens, heads.width()]
@@ -185,11 +189,11 @@ struct AttentionArgs {
   int rotary_pairs;
   Norm query_norm, key_norm;
   Heads heads;
-  const float* sinks;  // [heads.queries] or null
-  uint32_t* pool;      // [pages, heads.keys, kPageSlots, 2, padded heads.dim]
+  const float* sinks;  // [num_heads], or null
+  uint32_t* kv_cache;  // [pages, num_kv_heads, kPageSlots, 2, padded head_dim]
   bool bfloat16;
-  float* out;                        // [queries, heads.queries, heads.dim]
-  const uint32_t* const* next_pool;  // the next attention's if it has the same slots, or null
+  float* out;                            // [queries, num_heads, head_dim]
+  const uint32_t* const* next_kv_cache;  // the next layer's, to prefetch, if it has the same slots; or null
 };
 
 struct SampleArgs {
@@ -208,9 +212,9 @@ struct LogprobsArgs {
   int rows, vocab;
   const int32_t* tokens;
   int top;
-  float* chosen;      // [rows]
-  int32_t* top_ids;   // [rows, top]
-  float* top_values;  // [rows, top]
+  float* token_logprobs;  // [rows]
+  int32_t* top_ids;       // [rows, top]
+  float* top_values;      // [rows, top]
 };
 
 // kernels.cpp is compiled once for each instruction set, and each build fills one of these.

@@ -1,4 +1,4 @@
-// Which builds of the kernels this processor can run.
+// Finds the builds of the kernels that this processor can run.
 #pragma once
 
 #include <string>
@@ -20,7 +20,7 @@ namespace avx512_bf16 { extern const Kernels kernels; }
 namespace neon { extern const Kernels kernels; }
 // clang-format on
 
-// The fastest comes last.
+// Each usable build with its name. The fastest comes last.
 inline std::vector<std::pair<std::string, const Kernels*>> supported_kernels() {
 #if defined(__aarch64__)
   return {{"neon", &neon::kernels}};
@@ -28,7 +28,7 @@ inline std::vector<std::pair<std::string, const Kernels*>> supported_kernels() {
   std::vector<std::pair<std::string, const Kernels*>> found;
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return found;
   found.emplace_back("avx2", &avx2::kernels);
-  // AVX-VNNI, which older versions of Clang have no name for.
+  // This is the CPUID bit of AVX-VNNI, which __builtin_cpu_supports lacks in older versions of Clang.
   if (unsigned a, b, c, d; __get_cpuid_count(7, 1, &a, &b, &c, &d) && a & 1 << 4) {
     found.emplace_back("avx2_vnni", &avx2::with_vnni);
   }

@@ -1,8 +1,26 @@
-// Quantized weights: how they lie in memory, and how they become pairs of bfloat16, exactly.
+// MXFP4 and FP8 weights: their packed layout, and their exact decoding to bfloat16 words.
 //
-// A strip of columns is one stream of blocks. A block covers kBlockInputs inputs: first a word of
-// scales for each column, then [units, panels] vectors. A unit is 16 bits of each of a panel's columns.
-// Decoding looks up each number's low and high byte, and interleaves them.
+// A weight is stored as strips of four panels (tile.h). A strip is one stream of blocks along K, and a block
+// covers kBlockInputs inputs of all the strip's columns:
+//
+//                 <--------------- one strip: kStrip columns --------------->
+//                     panel 0        panel 1        panel 2        panel 3
+//                +--------------+--------------+--------------+--------------+
+//     block 0    | scales: one word for each column                          |
+//                +--------------+--------------+--------------+--------------+
+//        unit 0  |   1 vector   |   1 vector   |   1 vector   |   1 vector   |
+//        unit 1  |     ...      |              |              |              |
+//        ...     |              |              |              |              |
+//                +--------------+--------------+--------------+--------------+
+//     block 1    | scales ...                                                |
+//
+// Memory runs from left to right, and then down. A unit is 16 bits of each column:
+//
+//                a unit holds    units in a block    a word of scales holds
+//     MXFP4      4 inputs        32                  4 exponents, one for each group of kGroupInputs inputs
+//     FP8        2 inputs        64                  1 float32 for the whole block
+//
+// Decoding looks up the low and the high byte of each number's bfloat16 in two tables, and interleaves them.
 #pragma once
 
 #include <bit>
@@ -13,7 +31,7 @@ namespace radixserve::ISA {
 
 constexpr int kStripPanels = 4, kStrip = kStripPanels * kPanel;
 
-// A table for `look_up`, of entry(0) to entry(15).
+// Builds a table for `look_up` from entry(0) to entry(15).
 template <class Entry>
 INLINE Bytes table_of(Entry entry) {
   return [&]<int... I>(std::integer_sequence<int, I...>) ALWAYS_INLINE {
@@ -24,18 +42,18 @@ INLINE Bytes table_of(Entry entry) {
 constexpr int bfloat16_bits(float x) { return std::bit_cast<uint32_t>(x) >> 16; }
 INLINE Bytes high_nibbles(Bytes b) { return (Bytes)((Words)b >> 4) & 15; }
 
-// The table has each number at the highest scale, and a saturating subtraction from the exponent
-// takes it down to its own, which leaves zero as zero.
+// MXFP4. The tables hold each number at the highest scale. A saturating subtraction from the exponent then
+// brings it down to its group's scale, and leaves zero as zero.
 struct Mxfp4 {
   static constexpr Encoding kEncoding = Encoding::kMxfp4;
   static constexpr int kUnitWords = 2;
-  // Beyond these, a number is not a normal bfloat16.
+  // Outside this range of scales, a decoded number would not be a normal bfloat16.
   static constexpr int kLowestScale = 2, kHighestScale = 252;
 
-  // Puts the first pair in the low nibbles, and the second in the high ones.
+  // Moves the first two inputs to the low nibbles, and the other two to the high nibbles.
   static uint16_t pack_unit(uint16_t u) { return (u & 0xf00f) | (u >> 4 & 0x00f0) | (u << 4 & 0x0f00); }
 
-  // A byte for each group: how far its exponents lie below the table's.
+  // Packs one byte for each group of a block: how far the group's scale lies below the highest.
   static uint32_t pack_scales(const void* scales, size_t row, int inputs, int first) {
     const int groups = ceil_div(inputs, kGroupInputs);
     const uint8_t* from = static_cast<const uint8_t*>(scales) + row * groups;
@@ -66,8 +84,9 @@ struct Mxfp4 {
   }
 };
 
-// A normal number's bits only move, and its exponent gains a bias. The table adds that bias, or for
-// one of the eight subnormal numbers whatever turns its moved bits into its value.
+// FP8 (E4M3). A normal number becomes a bfloat16 by shifting its bits and adding a bias to its exponent. The
+// tables hold what to add: that bias, or for each of the eight subnormal numbers, the difference between its
+// shifted bits and its value.
 struct Fp8 {
   static constexpr Encoding kEncoding = Encoding::kFp8;
   static constexpr int kUnitWords = 1;
@@ -79,7 +98,7 @@ struct Fp8 {
     return static_cast<const uint32_t*>(scales)[row * ceil_div(inputs, kBlockInputs) + first / kBlockInputs];
   }
 
-  // A scaled number would not be a bfloat16, so the scale goes on a block's sum.
+  // A scaled number would not be an exact bfloat16, so the scale is applied to each block's sum instead.
   static INLINE Words group_scale(Words, int) { return Words{}; }
   static INLINE Vec block_scale(const uint32_t* scales) { return load(scales); }
 
@@ -102,7 +121,7 @@ constexpr size_t strip_words(int inputs) {
   return size_t(column_bytes(E::kEncoding, inputs)) * kStrip / 4;
 }
 
-// Where a strip's column has its 16 bits among a unit's, so that `interleave` puts columns in order.
+// The place of a column's 16 bits within a unit, chosen so that `interleave` yields the columns in order.
 constexpr int place_in_unit(int column) {
   return column / kPanel * kPanel + column % kLanes / 4 * 8 + column % kPanel / kLanes * 4 + column % 4;
 }

@@ -1,24 +1,24 @@
-// A mixture of experts, from routing to the residual.
+// A fused mixture-of-experts (MoE) layer, from the router's logits to the residual.
 //
-// A token has a row for each expert that it chose. Rows are sorted by expert, so that an expert's weights
-// are read once for all of its rows, and a token's results are added in the order of its logits.
+// A token has one row for each of its top_k experts. Rows are sorted by expert, so that an expert's weights
+// are read once for all of its rows. A token's results are added in descending order of their router logits.
 #pragma once
 
 #include "linear.h"
 
 namespace radixserve::ISA {
 
-class Mixture {
+class MoE {
  public:
-  explicit Mixture(const ExpertsArgs& args) : a(args) {}
+  explicit MoE(const ExpertsArgs& args) : a(args) {}
 
   template <bool kVnni>
   void run(Threads& threads) {
     threads.for_each(tokens_, [&](int token) { route(token); });
     sort_rows();
-    float* const inner = scratch<float, Mixture>(size_t(rows_) * (a.gate_up.outputs + width_));
-    float* const results = inner + size_t(rows_) * a.gate_up.outputs;
-    with_linear<kVnni>(a.gate_up, rows_, nullptr, inner, [&](const auto& gate_up) {
+    float* const intermediate = scratch<float, MoE>(size_t(rows_) * (a.gate_up.outputs + width_));
+    float* const results = intermediate + size_t(rows_) * a.gate_up.outputs;
+    with_linear<kVnni>(a.gate_up, rows_, nullptr, intermediate, [&](const auto& gate_up) {
       threads.for_each(tokens_, [&](int token) {
         const NormedRow x(a.x + size_t(token) * width_, width_, a.norm);
         for (const Choice& choice : choices(token))
@@ -27,10 +27,10 @@ class Mixture {
       gate_up.multiply_blocks(threads, blocks_);
     });
     with_linear<kVnni>(a.down, rows_, nullptr, results, [&](const auto& down) {
-      down.prepare_all(threads, inner, {});
+      down.prepare_all(threads, intermediate, {});
       down.multiply_blocks(threads, blocks_);
     });
-    threads.for_each(tokens_, [&](int token) { add_up(token, results); });
+    threads.for_each(tokens_, [&](int token) { combine(token, results); });
   }
 
  private:
@@ -39,39 +39,42 @@ class Mixture {
     float weight;
   };
 
-  std::span<Choice> choices(int token) const { return {choices_ + token * a.chosen, size_t(a.chosen)}; }
+  std::span<Choice> choices(int token) const { return {choices_ + token * a.top_k, size_t(a.top_k)}; }
   const float* logits(int token) const { return a.logits + size_t(token) * a.logit_columns; }
 
-  // The first experts fill the list whatever their logits, so it is valid even if they are NaN.
+  // Picks a token's top_k experts and their weights. The first top_k experts fill the list whatever their
+  // logits, so it holds valid experts even if the logits are NaN.
   void route(int token) const {
     const float* logit = logits(token);
     const std::span<Choice> best = choices(token);
-    for (int expert = 0; expert < a.count; ++expert) {
-      int rank = std::min(expert, a.chosen);
+    for (int expert = 0; expert < a.num_experts; ++expert) {
+      int rank = std::min(expert, a.top_k);
       for (; rank > 0 && logit[expert] > best[rank - 1].weight; --rank) {
-        if (rank < a.chosen) best[rank] = best[rank - 1];
+        if (rank < a.top_k) best[rank] = best[rank - 1];
       }
-      if (rank < a.chosen) best[rank] = {expert, 0, logit[expert]};
+      if (rank < a.top_k) best[rank] = {expert, 0, logit[expert]};
     }
     if (weighs_inputs_) {
       for (Choice& choice : best) choice.weight = sigmoid(choice.weight);
       return;
     }
-    const auto odds = [peak = best[0].weight](Vec x) { return exp2((x - peak) * kLog2E); };
+    const auto relative_prob = [peak = best[0].weight](Vec x) { return exp2((x - peak) * kLog2E); };
     float total = 0;
-    for (Choice& choice : best) total += choice.weight = odds(splat(choice.weight))[0];
+    for (Choice& choice : best) total += choice.weight = relative_prob(splat(choice.weight))[0];
     if (a.weighting == Weighting::kSoftmax) {
       Vec all{};
-      for (int i = 0; i < a.count; i += kLanes) all += odds(load_first(logit + i, a.count - i, -INFINITY));
+      for (int i = 0; i < a.num_experts; i += kLanes)
+        all += relative_prob(load_first(logit + i, a.num_experts - i, -INFINITY));
       total = sum_across(all)[0];
     }
     for (Choice& choice : best) choice.weight /= total;
   }
 
+  // A counting sort, which gives each choice its row, and cuts each expert's rows into row blocks.
   void sort_rows() {
-    std::vector<int> next(a.count);
+    std::vector<int> next(a.num_experts);
     for (int i = 0; i < rows_; ++i) ++next[choices_[i].expert];
-    for (int expert = 0, first = 0; expert < a.count; ++expert) {
+    for (int expert = 0, first = 0; expert < a.num_experts; ++expert) {
       const int count = std::exchange(next[expert], first);
       cut_into_blocks(expert, first, count, blocks_);
       first += count;
@@ -79,9 +82,10 @@ class Mixture {
     for (int i = 0; i < rows_; ++i) choices_[i].row = next[choices_[i].expert]++;
   }
 
-  void add_up(int token, const float* results) const {
+  // Writes a token's output: the weighted sum of its experts' results, the shared expert's, and the residual.
+  void combine(int token, const float* results) const {
     const size_t at = size_t(token) * width_;
-    const float gate = a.logit_columns > a.count ? sigmoid(logits(token)[a.count]) : 1;
+    const float gate = a.logit_columns > a.num_experts ? sigmoid(logits(token)[a.num_experts]) : 1;
     for (int i = 0; i < width_; i += kLanes) {
       const int left = width_ - i;
       Vec sum{};
@@ -96,15 +100,15 @@ class Mixture {
   }
 
   const ExpertsArgs& a;
-  const int tokens_ = a.rows->size, rows_ = tokens_ * a.chosen, width_ = a.down.outputs;
+  const int tokens_ = a.rows->size, rows_ = tokens_ * a.top_k, width_ = a.down.outputs;
   const bool weighs_inputs_ = a.weighting == Weighting::kSigmoid;
-  Choice* const choices_ = scratch<Choice, Mixture>(rows_);
+  Choice* const choices_ = scratch<Choice, MoE>(rows_);
   std::vector<RowBlock> blocks_;
 };
 
 template <bool kVnni>
 void experts(Threads& threads, const ExpertsArgs& a) {
-  Mixture(a).run<kVnni>(threads);
+  MoE(a).run<kVnni>(threads);
 }
 
 }  // namespace radixserve::ISA

@@ -1,7 +1,26 @@
-// The product in 8 bits. Weights have a scale for each column, and are stored with 128 added. Rows are
-// rounded as they are prepared, with a scale for each group of inputs, so that an outlier spoils few others.
+// The int8 GEMM (W8A8). A weight has one scale for each column, and is stored unsigned, with 128 added. Rows
+// are quantized as they are prepared, with one scale for each group of inputs, so that an outlier harms the
+// precision of its own group only.
 //
-// A group's sum is exact, and groups are added in ascending order, so no bit depends on the tile or on VNNI.
+// The weight lies in bands (tile.h), with four inputs to a word. K is cut into spans of four vectors, and
+// word j of a span holds lane j of each vector, so that quantizing a row needs no shuffle. With L = kLanes:
+//
+//                 word 0    word 1    ...    word L-1
+//     byte 0      0         1                L-1             the numbers are inputs, counted
+//     byte 1      L         L+1              2L-1            from the start of the span
+//     byte 2      2L        2L+1             3L-1
+//     byte 3      3L        3L+1             4L-1
+//
+// A group is kGroupWords neighbouring words. Each span of a prepared row is two or three vectors:
+//
+//     with VNNI   | the words, as above                               | scales and corrections |
+//     without     | bytes 0 and 2, as int16 | bytes 1 and 3, as int16 | scales and corrections |
+//
+// In the last vector, a group's first lane is its scale. Its second lane is -128 times the sum of its inputs,
+// which cancels the 128 that was added to the weights.
+//
+// A group's sum is an exact integer, and groups are added in ascending order, so no bit depends on the tile's
+// shape or on VNNI.
 #pragma once
 
 #include "tile.h"
@@ -11,12 +30,12 @@ namespace radixserve::ISA {
 template <bool kVnni>
 struct Int8 {
   static constexpr int kPerWord = 4;
-  // A span is four vectors of inputs. Its word j holds lane j of each, so that packing needs no shuffle.
+  // The inputs in a span.
   static constexpr int kSpan = kPerWord * kLanes;
   static constexpr int kGroupWords = std::min(kLanes, 8);
-  // Without VNNI, a row's word is two: its even bytes in 16 bits each, and its odd ones.
+  // The vectors that a row's quantized span takes.
   static constexpr int kParts = kVnni ? 1 : 2;
-  // A row's span ends with a vector in which each group has its scale, then what cancels the weights' 128.
+  // The words in a row's span, with its scales and corrections.
   static constexpr int kSpanWords = (kParts + 1) * kLanes;
 
   static constexpr int words(int values) { return round_up(values, kSpan) / kPerWord; }
@@ -24,9 +43,10 @@ struct Int8 {
 
   template <class Row>
   static INLINE void prepare(uint32_t* to, const Row& row, int inputs) {
-    constexpr float kRounder = 0x1.8p23f;  // leaves round(x) in a sum's low bits
+    constexpr float kRounder = 0x1.8p23f;  // Adding this leaves round(x) in the sum's low bits.
     for (int at = 0; at < inputs; at += kSpan, to += kSpanWords) {
-      // Magnitudes are compared by their bits, in which NaN is largest, so that it reaches the products.
+      // Magnitudes are compared as integers. NaN is then the largest, so it reaches the scale and the
+      // outputs.
       const auto larger = [](Vec a, Vec b) { return (Vec)((Words)a > (Words)b ? (Words)a : (Words)b); };
       Vec x[kPerWord], peak = splat(1e-30f);
       UNROLL for (int i = 0; i < kPerWord; ++i) {
@@ -50,33 +70,33 @@ struct Int8 {
     }
   }
 
-  // As Format::tile. A group's sums take the registers, so the totals stay in memory.
-  template <int R, int P, class Fetch>
-  __attribute__((noinline)) static void tile(const Product& p, int first, Fetch& progress) {
-    constexpr int C = 2 * P, kHeld = kLanes == 8 ? 1 : P;
+  // Like Format::micro_kernel. One group's integer sums fill the registers, so the totals stay in memory.
+  template <int R, int P, class Prefetcher>
+  __attribute__((noinline)) static void micro_kernel(const Gemm& p, int first, Prefetcher& progress) {
+    constexpr int C = 2 * P, kPanelsHeld = kLanes == 8 ? 1 : P;
     float* const totals = p.sums + first * kPanel;
     const size_t stride = p.sum_stride;
     const auto total = [&](int i) ALWAYS_INLINE { return totals + i / C * stride + i % C * kLanes; };
-    if (!p.continues) unrolled<R * C>([&](auto i) ALWAYS_INLINE { store(total(i), Vec{}); });
+    if (!p.add_to_sums) unrolled<R * C>([&](auto i) ALWAYS_INLINE { store(total(i), Vec{}); });
     const uint32_t *rows[R], *band = p.bands + column_at(first * kPanel, p.band_stride);
     unrolled<R>([&](auto r) ALWAYS_INLINE { rows[r] = p.rows + r * p.row_stride; });
 
-    Fetch fetch = progress;
+    Prefetcher prefetcher = progress;
     for (int done = kGroupWords, words = p.words; done <= words; done += kGroupWords) {
-      for (int step = 0; step < kGroupWords / kStepWords; ++step) fetch.step();
+      for (int step = 0; step < kGroupWords / kStepWords; ++step) prefetcher.step();
       Words sums[R * C];
       unrolled<R * C>([&](auto i) ALWAYS_INLINE { sums[i] = rows[i / C][kParts * kLanes + 1] + Words{}; });
-      unrolled<kGroupWords * kParts * P / kHeld>([&](auto i) ALWAYS_INLINE {
-        constexpr int group = i % (P / kHeld), part = i / (P / kHeld) % kParts,
-                      word = i / (P / kHeld) / kParts;
-        Words columns[2 * kHeld];
-        unrolled<2 * kHeld>([&](auto c) ALWAYS_INLINE {
-          const Words v = load<Words>(afresh(band) + word * kBand + group * kPanel + c * kLanes);
+      unrolled<kGroupWords * kParts * P / kPanelsHeld>([&](auto i) ALWAYS_INLINE {
+        constexpr int group = i % (P / kPanelsHeld), part = i / (P / kPanelsHeld) % kParts,
+                      word = i / (P / kPanelsHeld) / kParts;
+        Words columns[2 * kPanelsHeld];
+        unrolled<2 * kPanelsHeld>([&](auto c) ALWAYS_INLINE {
+          const Words v = load<Words>(reload(band) + word * kBand + group * kPanel + c * kLanes);
           columns[c] = kVnni ? v : part ? odd_bytes(v) : even_bytes(v);
         });
         unrolled<R>([&](auto r) ALWAYS_INLINE {
-          const Words x = afresh(rows[r])[part * kLanes + word] + Words{};
-          unrolled<2 * kHeld>([&](auto c) ALWAYS_INLINE {
+          const Words x = reload(rows[r])[part * kLanes + word] + Words{};
+          unrolled<2 * kPanelsHeld>([&](auto c) ALWAYS_INLINE {
             accumulate_integers<kVnni>(x, columns[c], sums[r * C + 2 * group + c]);
           });
         });
@@ -91,7 +111,7 @@ struct Int8 {
       });
       band += kGroupWords * kBand;
     }
-    progress = fetch;
+    progress = prefetcher;
   }
 };
 

@@ -1,4 +1,4 @@
-// Compiled once for each instruction set; setup.py has the flags.
+// The table of kernels. This file is compiled once for each instruction set, with the flags in setup.py.
 #include "attention.h"
 #include "delta_net.h"
 #include "experts.h"

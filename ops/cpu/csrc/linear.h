@@ -1,4 +1,25 @@
-// out = residual + gate(norm(x) @ weight + bias), each part but the product optional.
+// A linear layer: out = residual + activation(norm(x) @ weight + bias). All but the matmul is optional.
+//
+// tile.h pictures the packed weight, and defines word, panel, band and tile. This file blocks the GEMM for
+// the caches, and divides it between the threads:
+//
+//          prepared rows [M, K]               weight [K, N]                      out [M, N]
+//                                        band 0   band 1   band 2
+//         +---------+---------+        +--------+--------+--------+      +--------+--------+--------+
+//     row | tile 0  |  ...    |        |K-block |        |        |      |  task  |  task  |  task  |
+//   block | tile 1  |         |        |   0    |        |        |      |   0    |   1    |   2    |
+//       0 | ...     |         |   @    +--------+        |        |  =   |        |        |        |
+//         +---------+---------+        |K-block |        |        |      +--------+--------+--------+
+//       1 |         |         |        |   1    |        |        |      | task 3 | task 4 | task 5 |
+//         +---------+---------+        +--------+--------+--------+      +--------+--------+--------+
+//          K-block 0 K-block 1
+//
+// 1. The rows are "prepared" once: normed, and converted to the number format of the weight.
+// 2. Each thread takes a contiguous share of the tasks. A task is one row block by at most one band, or by
+//    one strip of an MXFP4 or FP8 weight (quantized.h).
+// 3. A task goes down its band one K-block at a time. Every tile of the row block is multiplied with the
+//    K-block while it is in cache, and the tiles prefetch the next K-block between them.
+// 4. After the last K-block, the epilogue applies the scales, bias, activation and residual to each tile.
 #pragma once
 
 #include <span>
@@ -10,16 +31,17 @@
 
 namespace radixserve::ISA {
 
-// A block of rows stays in the second-level cache while the weights pass by.
+// A row block stays in the L2 cache while the weights stream past.
 constexpr int kBlockRows = 32 * kTileRows;
-// So do two stretches of a band, of this many words at most: one in use, and one being fetched.
-constexpr int kStretchWords = 384;
-// So few tiles still wait for memory. Short stretches keep their fetching just ahead of them.
-constexpr int kFewTiles = 3, kShortStretchWords = 48;
-// What an idle thread fetches of the next weights, which must not push the rows out.
-constexpr size_t kExpectedWords = 65'536;
+// The longest K-block. Two of them fit the L2 cache as well: one in use, and one being prefetched.
+constexpr int kKBlockWords = 384;
+// With this few tiles the GEMM is still memory-bound, and short K-blocks keep the prefetch just ahead of the
+// loads.
+constexpr int kFewTiles = 3, kShortKBlockWords = 48;
+// How much of the next weight an idle thread prefetches. Much more would evict the rows.
+constexpr size_t kIdlePrefetchWords = 65'536;
 
-// Rows [first, end), which go with one expert's weights. A plain layer has only expert 0.
+// Rows [first, end), all multiplied with one expert's weight. A dense layer has only expert 0.
 struct RowBlock {
   int expert, first, end;
 };
@@ -36,19 +58,20 @@ constexpr int panels_of(const Matrix& weight) {
   return ceil_div(weight.outputs, weight.activation == Activation::kNone ? kPanel : kLanes);
 }
 
-// Each thread gets an equal run of all blocks' panels, in tasks that do not cross a multiple of `span`.
-struct Division {
+// Divides a GEMM between the threads. The panels of all row blocks are numbered in one sequence, of which
+// each thread gets an equal share. A share is cut into tasks at each multiple of `span` panels.
+struct Partition {
   struct Task {
     int block, first, count;
   };
   int blocks, panels, shares;
-  int unit, span;  // a run starts at a multiple of `unit`
+  int unit, span;  // a share starts at a multiple of `unit`
 
   int padded() const { return round_up(panels, span); }
   int start(int share) const { return int64_t(blocks) * padded() / unit * share / shares * unit; }
-  int tasks_a_share() const { return ceil_div(blocks * padded() / span, shares) + 1; }
+  int tasks_per_share() const { return ceil_div(blocks * padded() / span, shares) + 1; }
 
-  // Past the end of a share, it has no panels.
+  // A share's task number `index`. Past the end of the share, its count is 0 or less.
   Task task(int share, int index) const {
     const int from = start(share), at = index ? (from / span + index) * span : from;
     const int end = std::min(start(share + 1), (at / span + 1) * span), first = at % padded();
@@ -87,8 +110,8 @@ struct Linear {
     store_first(out + at, v, outputs - column);
   }
 
-  // Sums of `count` panels, from `first` on, become a row's outputs.
-  INLINE void finish(int expert, int row, int first, int count, const float* sums) const {
+  // The epilogue: turns a row's sums for `count` panels, from `first` on, into its outputs.
+  INLINE void epilogue(int expert, int row, int first, int count, const float* sums) const {
     for (int panel = first; panel < first + count; ++panel, sums += kPanel) {
       Vec x = load(sums), y = load(sums + kLanes);
       const size_t at = (size_t(expert) * round_up(panels, 2) + panel) * kPanel;
@@ -103,7 +126,7 @@ struct Linear {
     }
   }
 
-  INLINE void fetch_outputs(int row, int panel) const {
+  INLINE void prefetch_outputs(int row, int panel) const {
     const size_t at = size_t(row) * outputs + panel * (gated ? kLanes : kPanel);
     prefetch<kPanel>(out + at);
     if (!gated) prefetch<kPanel>(out + at + kPanel);
@@ -114,70 +137,74 @@ struct Linear {
     return weight.data + (size_t(expert) * ceil_div(panels, 2) + panel / 2) * words * kBand;
   }
 
-  // A block of rows with `count` panels of one band. This thread reads the weights at `then` next.
+  // Multiplies a row block with `count` panels of one band. `upcoming` points to the weights that this thread
+  // reads next, or is null.
   __attribute__((noinline)) void multiply_dense(const RowBlock& block, int first, int count,
-                                                const uint32_t* then) const {
+                                                const uint32_t* upcoming) const {
     const int tiles = ceil_div(block.end - block.first, kTileRows);
-    const int longest = tiles == 1 ? words : tiles <= kFewTiles ? kShortStretchWords : kStretchWords;
-    const int stretch = round_up(ceil_div(words, ceil_div(words, longest)), kLineWords);
+    const int longest = tiles == 1 ? words : tiles <= kFewTiles ? kShortKBlockWords : kKBlockWords;
+    const int k_block = round_up(ceil_div(words, ceil_div(words, longest)), kLineWords);
     float* const sums = scratch<float, RowBlock>(kBlockRows * kStrip);
     const uint32_t* const start = band(block.expert, first);
-    Errands::Cursor& errands = Errands::mine().cursor;
-    for (int word = 0; word < words; word += stretch) {
-      const int depth = std::min(stretch, words - word);
+    NextLayerKv::Cursor& next_kv = NextLayerKv::of_this_thread().cursor;
+    for (int word = 0; word < words; word += k_block) {
+      const int depth = std::min(k_block, words - word);
       const bool last = word + depth == words;
-      Product p{nullptr, row_stride, start + word * kBand, 0, depth, nullptr, kBand, word > 0};
-      // A lone tile waits for memory, and fetches just ahead of itself. Several fetch the next stretch.
-      const uint32_t *const end = p.bands + depth * kBand, *const next = last && then ? then : end;
-      const int ahead = last && !then ? 0 : stretch * kBand;
-      FetchRange fetch{next, next + ahead, ceil_div(kStepWords * kBand, tiles)};
-      if (tiles == 1) fetch.next = p.bands + kAheadWords, fetch.end = end + (then == end ? kAheadWords : 0);
+      Gemm p{nullptr, row_stride, start + word * kBand, 0, depth, nullptr, kBand, word > 0};
+      // A single tile is memory-bound, and prefetches just ahead of its own loads. Several tiles prefetch the
+      // next K-block between them.
+      const uint32_t *const end = p.bands + depth * kBand, *const next = last && upcoming ? upcoming : end;
+      const int ahead = last && !upcoming ? 0 : k_block * kBand;
+      RangePrefetcher prefetcher{next, next + ahead, ceil_div(kStepWords * kBand, tiles)};
+      if (tiles == 1)
+        prefetcher.next = p.bands + kAheadWords, prefetcher.end = end + (upcoming == end ? kAheadWords : 0);
       for_each_tile(block.first, block.end, [&]<int R>(int row) {
         p.rows = prepared + row * row_stride + F::row_words(word * F::kPerWord);
-        p.sums = sums + (stretch < words ? (row - block.first) * kBand : 0);
-        for (int r = 0; r < R && last; ++r) fetch_outputs(row + r, first);
-        if (R >= kTileRows - 1 && tiles > kFewTiles && errands.next != errands.end) {
-          FetchWithErrands both{fetch, errands};
-          multiply<F, R>(p, both, first % 2 + count, first % 2);
-          fetch = both.weights, errands = both.errands;
+        p.sums = sums + (k_block < words ? (row - block.first) * kBand : 0);
+        for (int r = 0; r < R && last; ++r) prefetch_outputs(row + r, first);
+        if (R >= kTileRows - 1 && tiles > kFewTiles && next_kv.next != next_kv.end) {
+          DualPrefetcher both{prefetcher, next_kv};
+          gemm_rows<F, R>(p, both, first % 2 + count, first % 2);
+          prefetcher = both.weights, next_kv = both.next_kv;
         } else {
-          multiply<F, R>(p, fetch, first % 2 + count, first % 2);
+          gemm_rows<F, R>(p, prefetcher, first % 2 + count, first % 2);
         }
-        if (last) finish_tile(block.expert, row, R, first, count, p.sums + first % 2 * kPanel, kBand);
+        if (last) tile_epilogue(block.expert, row, R, first, count, p.sums + first % 2 * kPanel, kBand);
       });
     }
   }
 
-  __attribute__((noinline)) void finish_tile(int expert, int row, int height, int first, int count,
-                                             const float* sums, int stride) const {
-    const Linear self = *this;  // which no store can change
-    for (int r = 0; r < height; ++r) self.finish(expert, row + r, first, count, sums + r * stride);
+  __attribute__((noinline)) void tile_epilogue(int expert, int row, int height, int first, int count,
+                                               const float* sums, int stride) const {
+    const Linear self = *this;  // The compiler knows that no store changes a local copy.
+    for (int r = 0; r < height; ++r) self.epilogue(expert, row + r, first, count, sums + r * stride);
   }
 
   template <class E>
   void multiply_quantized(const RowBlock& block, int first, int count) const {
     float* sums = scratch<float, RowBlock>(kBlockRows * kStrip);
     const size_t strip = size_t(block.expert) * ceil_div(panels, kStripPanels) + first / kStripPanels;
-    QuantizedProduct<E>::run(prepared + block.first * row_stride, row_stride, block.end - block.first,
-                             weight.data + strip * strip_words<E>(inputs), inputs, sums);
-    finish_tile(block.expert, block.first, block.end - block.first, first, count, sums, kStrip);
+    QuantizedGemm<E>::run(prepared + block.first * row_stride, row_stride, block.end - block.first,
+                          weight.data + strip * strip_words<E>(inputs), inputs, sums);
+    tile_epilogue(block.expert, block.first, block.end - block.first, first, count, sums, kStrip);
   }
 
-  // Where a share starts in other weights, if they are in this format and have as many blocks of rows.
+  // Where a thread's share starts in another weight, given as many row blocks. Null if that weight is unknown
+  // or has another format.
   const uint32_t* start_in(const Matrix& other, int blocks, int shares, int share) const {
     if (!other.data || other.encoding != weight.encoding) return nullptr;
-    const int panel = Division{blocks, panels_of(other), shares, 1, 2}.task(share, 0).first;
+    const int panel = Partition{blocks, panels_of(other), shares, 1, 2}.task(share, 0).first;
     return other.data + size_t(panel / 2) * round_up(F::words(other.inputs), kStepWords) * kBand;
   }
 
   void multiply_blocks(Threads& threads, const std::vector<RowBlock>& blocks, const Matrix& next = {}) const {
     const bool decoded = weight.encoding == Encoding::kMxfp4 || weight.encoding == Encoding::kFp8;
     const int count = blocks.size(), shares = threads.count();
-    const Division division{count, panels, shares, decoded ? kStripPanels : 1, decoded ? kStripPanels : 2};
-    const int each = division.tasks_a_share();
+    const Partition partition{count, panels, shares, decoded ? kStripPanels : 1, decoded ? kStripPanels : 2};
+    const int each = partition.tasks_per_share();
     threads.for_each(shares * each, [&](int number) {
       const int share = number / each;
-      const Division::Task task = division.task(share, number % each);
+      const Partition::Task task = partition.task(share, number % each);
       if (task.count <= 0) return;
       const RowBlock& block = blocks[task.block];
       if constexpr (F::kPerWord == 2) {
@@ -185,16 +212,17 @@ struct Linear {
           return multiply_quantized<Mxfp4>(block, task.first, task.count);
         if (weight.encoding == Encoding::kFp8) return multiply_quantized<Fp8>(block, task.first, task.count);
       }
-      const Division::Task after = division.task(share, number % each + 1);
-      const uint32_t* then = after.count > 0 ? band(blocks[after.block].expert, after.first)
-                                             : start_in(next, count, shares, share);
-      multiply_dense(block, task.first, task.count, then);
-      if (after.count <= 0 && then) Threads::expect(then, then + kExpectedWords);
+      const Partition::Task after = partition.task(share, number % each + 1);
+      const uint32_t* upcoming = after.count > 0 ? band(blocks[after.block].expert, after.first)
+                                                 : start_in(next, count, shares, share);
+      multiply_dense(block, task.first, task.count, upcoming);
+      if (after.count <= 0 && upcoming) Threads::prefetch_when_idle(upcoming, upcoming + kIdlePrefetchWords);
     });
   }
 };
 
-// Calls use(linear). MXFP4 and FP8 decode to bfloat16, so their rows are prepared as for that.
+// Calls use(linear) with the Linear for the weight's format. MXFP4 and FP8 decode to bfloat16, so their rows
+// are prepared as for bfloat16.
 template <bool kVnni, class Use>
 void with_linear(const Matrix& weight, int rows, const float* residual, float* out, const Use& use) {
   if (weight.encoding == Encoding::kFloat32) return use(Linear<Format<false>>{weight, rows, residual, out});
@@ -206,9 +234,9 @@ template <bool kVnni>
 void linear(Threads& threads, const LinearArgs& a) {
   std::vector<RowBlock> blocks;
   cut_into_blocks(0, 0, a.rows->size, blocks);
-  with_linear<kVnni>(a.weight, a.rows->size, a.residual, a.out, [&](const auto& product) {
-    product.prepare_all(threads, a.x, a.norm);
-    product.multiply_blocks(threads, blocks, *a.next);
+  with_linear<kVnni>(a.weight, a.rows->size, a.residual, a.out, [&](const auto& layer) {
+    layer.prepare_all(threads, a.x, a.norm);
+    layer.multiply_blocks(threads, blocks, *a.next);
   });
 }
 

@@ -1,11 +1,11 @@
-// Copying rows: of the embedding table, of an activation, or of a state.
+// Kernels that copy rows: of the embedding table, of activations, or of a recurrent state.
 #pragma once
 
 #include "tile.h"
 
 namespace radixserve::ISA {
 
-// The table is packed like any weight, so that a tied output head needs no second copy.
+// The embedding table is packed like any other weight, so that a tied output head needs no second copy.
 inline void embed(Threads& threads, const EmbedArgs& a) {
   const bool bfloat16 = a.table.encoding == Encoding::kBfloat16;
   const int width = a.table.inputs, per_word = bfloat16 ? 2 : 1;
@@ -27,7 +27,8 @@ inline void gather(Threads& threads, const GatherArgs& a) {
   });
 }
 
-// A target that is touched for the first time costs far more than the copy, so all threads share that.
+// The page faults of a target that is written for the first time cost far more than the copy itself, so all
+// threads share the work.
 inline void copy(Threads& threads, const CopyArgs& a) {
   threads.for_each(
       a.count, [&](int row) { std::copy_n(a.source + row * a.stride, a.width, a.target + row * a.stride); });

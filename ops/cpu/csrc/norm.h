@@ -14,7 +14,8 @@ INLINE float sum_of_squares(const float* x, int width) {
   return sum_across(squares)[0];
 }
 
-// Reads a row through a norm, or as it is if there is none. Past its end, it reads as zeros.
+// A view of a row with RMSNorm applied, or unchanged if the norm has no weight. It is zero past the row's
+// end.
 class NormedRow {
  public:
   NormedRow(const float* x, int width, const Norm& norm) : x_(x), weight_(norm.weight), width_(width) {

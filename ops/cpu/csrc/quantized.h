@@ -1,8 +1,10 @@
-// The product with a strip of quantized weights.
+// The GEMM for one strip of an MXFP4 or FP8 weight. encodings.h pictures the strip and its blocks.
 //
-// A few rows multiply each word as it is decoded. More rows decode a block once, and share it through
-// the usual tile. Either way an output is one chain over each block, and the blocks' sums are added in
-// ascending order, so a row's bits do not depend on the way taken.
+//     up to kFusedRows rows:   block --decode--> registers ----multiply-add----> totals
+//     more rows:               block --decode--> a band in L1 --micro-kernel---> totals
+//
+// On both paths an output is one chain of multiply-adds within each block, and the blocks' sums are added in
+// ascending order. A row's bits therefore do not depend on the path, nor on the batch size.
 #pragma once
 
 #include "encodings.h"
@@ -10,14 +12,14 @@
 namespace radixserve::ISA {
 
 template <class E>
-struct QuantizedProduct {
+struct QuantizedGemm {
   // totals[row][column] = rows @ strip. Rows are in the form of Format<true>.
   static void run(const uint32_t* rows, size_t row_stride, int count, const uint32_t* strip, int inputs,
                   float* totals) {
     std::fill_n(totals, count * kStrip, 0.f);
     for (int first = 0; first < inputs; first += kBlockInputs, strip += kBlockWords) {
       const int groups = ceil_div(std::min(kBlockInputs, inputs - first), kGroupInputs);
-      const QuantizedProduct block{rows + Decoded::row_words(first), row_stride, strip, groups, totals};
+      const QuantizedGemm block{rows + Decoded::row_words(first), row_stride, strip, groups, totals};
       if (count > kFusedRows) block.multiply_decoded(count);
       unrolled<kFusedRows>([&](auto i) {
         if (count == i + 1) block.template multiply_fused<i + 1>();
@@ -32,16 +34,17 @@ struct QuantizedProduct {
   float* totals;
 
  private:
-  // Where the tile would widen bfloat16 for every few rows, it is widened once.
+  // Without bfloat16 instructions, a block is widened to float32 once as it is decoded, and not by every
+  // tile.
   using Decoded = Format<kDotBf16>;
   static constexpr int kParts = Decoded::row_words(2);
   // Decoding takes a third of the registers.
   static constexpr int kFusedSums = kAccumulators * 2 / 3, kFusedRows = 4;
   static constexpr size_t kBlockWords = strip_words<E>(kBlockInputs);
-  // Decoding fetches this far down the strip.
+  // The prefetch distance of decoding, in words.
   static constexpr size_t kDecodeAhead = 1024;
 
-  // Calls use(word, panel, left columns, right columns) for P panels, word by word.
+  // Decodes P panels of the block word by word, and calls use(word, panel, left vector, right vector).
   template <int P, class Use>
   INLINE void decode(int first_panel, const Use& use) const {
     constexpr int kGroupWords = kGroupInputs / 2;
@@ -92,15 +95,15 @@ struct QuantizedProduct {
     }
   }
 
-  // Only the panels of one tile are decoded at a time, so that they stay in the first-level cache.
+  // Decodes only one tile's panels at a time, so that they stay in the L1 cache.
   __attribute__((noinline)) void multiply_decoded(int count) const {
     constexpr int P = tile_panels(kTileRows);
     alignas(64) uint32_t band[Decoded::words(kBlockInputs)][kBand];
     alignas(64) float sums[kTileRows][P * kPanel];
-    Product p{nullptr, row_stride, band[0], 0, Decoded::words(groups * kGroupInputs), sums[0], P * kPanel};
-    // Between them, the tiles fetch the next block.
+    Gemm p{nullptr, row_stride, band[0], 0, Decoded::words(groups * kGroupInputs), sums[0], P * kPanel};
+    // The tiles prefetch the next block between them.
     const int steps = ceil_div(count, kTileRows) * kStripPanels / P * p.words / kStepWords;
-    FetchRange fetch{block + kBlockWords, block + 2 * kBlockWords, ceil_div(kBlockWords, steps)};
+    RangePrefetcher prefetcher{block + kBlockWords, block + 2 * kBlockWords, ceil_div(kBlockWords, steps)};
     ROLLED for (int first = 0; first < kStripPanels; first += P) {
       decode<P>(first, [&](size_t word, int panel, Vec left, Vec right) ALWAYS_INLINE {
         store(band[word] + panel * kPanel, left);
@@ -108,7 +111,7 @@ struct QuantizedProduct {
       });
       for_each_tile(0, count, [&]<int R>(int row) {
         p.rows = rows + row * row_stride;
-        Decoded::template tile<R, P>(p, 0, fetch);
+        Decoded::template micro_kernel<R, P>(p, 0, prefetcher);
         ROLLED for (int r = 0; r < R; ++r) {
           for (int c = 0; c < P * kPanel; c += kLanes)
             add_to_total(row + r, first * kPanel + c, load(sums[r] + c));

@@ -1,4 +1,4 @@
-// RoPE: each token's angles, computed once a step, and their use on a head.
+// RoPE. Each token's cosines and sines are computed once a step, and every layer applies them to its heads.
 #pragma once
 
 #include "norm.h"

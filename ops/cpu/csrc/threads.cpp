@@ -5,25 +5,25 @@
 namespace radixserve {
 namespace {
 
-// Long enough to span the planning between two steps; after it, a worker sleeps.
+// An idle worker spins this long before it sleeps, which covers the scheduler's work between two steps.
 constexpr auto kStayAwake = std::chrono::milliseconds(1);
-// A few microseconds. A longer wait offers the core to whoever else wants it.
+// This many spins take a few microseconds. After them, the thread yields its core.
 constexpr int kSpins = 200;
 
-// What memory delivers in the time of a pause.
-constexpr int kLineBytes = 64, kLinesASpin = 6;
+// Memory delivers about this many cache lines during one pause instruction.
+constexpr int kLineBytes = 64, kLinesPerSpin = 6;
 
 thread_local struct {
   const char *next, *end;
-} expected;
+} idle_prefetch;
 
 template <class Ready>
 bool spin(const Ready& ready) {
-  auto& wish = expected;
+  auto& range = idle_prefetch;
   for (int i = 0; i < kSpins; ++i) {
     if (ready()) return true;
-    for (int line = 0; line < kLinesASpin && wish.next < wish.end; ++line, wish.next += kLineBytes) {
-      __builtin_prefetch(wish.next);
+    for (int line = 0; line < kLinesPerSpin && range.next < range.end; ++line, range.next += kLineBytes) {
+      __builtin_prefetch(range.next);
     }
 #if defined(__x86_64__)
     __builtin_ia32_pause();
@@ -35,7 +35,7 @@ bool spin(const Ready& ready) {
   return false;
 }
 
-// Takes the first task of a range, or the last when stealing; -1 if none is left.
+// Takes the first task of a range, or the last when stealing. Returns -1 if the range is empty.
 int take(std::atomic<uint64_t>& range, bool steal) {
   uint64_t seen = range.load();
   while (true) {
@@ -57,8 +57,8 @@ Threads::Threads(int count) : shares_(count) {
   }
 }
 
-void Threads::expect(const void* first, const void* end) {
-  expected = {static_cast<const char*>(first), static_cast<const char*>(end)};
+void Threads::prefetch_when_idle(const void* first, const void* end) {
+  idle_prefetch = {static_cast<const char*>(first), static_cast<const char*>(end)};
 }
 
 Threads::~Threads() { stop(); }
@@ -89,7 +89,8 @@ void Threads::run(int tasks, Call call, const void* body) {
   }
 }
 
-// call_ and body_ are read only while holding a task, and a loop cannot end while one is held.
+// Runs tasks until none is left, from this thread's own share first. Reading call_ and body_ is safe: a
+// thread reads them only while it holds a task, and a loop cannot end while a task is held.
 void Threads::drain(int self) {
   for (int i = 0; i < count(); ++i) {
     auto& range = shares_[(self + i) % count()].range;
@@ -101,9 +102,9 @@ void Threads::drain(int self) {
 
 void Threads::work(int self) {
   for (int seen = 0; !stopping_;) {
-    const auto bedtime = std::chrono::steady_clock::now() + kStayAwake;
+    const auto sleep_at = std::chrono::steady_clock::now() + kStayAwake;
     while (!spin([&] { return loop_ != seen; })) {
-      if (std::chrono::steady_clock::now() > bedtime) loop_.wait(seen);
+      if (std::chrono::steady_clock::now() > sleep_at) loop_.wait(seen);
     }
     seen = loop_;
     drain(self);

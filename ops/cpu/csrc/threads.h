@@ -8,9 +8,9 @@
 
 namespace radixserve {
 
-// Each thread starts on its own contiguous share of a loop, so it can prefetch for its next task,
-// and then steals from the ends of the other shares. A loop waits for its tasks and not for the
-// threads, so a thread that loses its core between tasks delays nobody.
+// A work-stealing pool. Each thread starts on its own contiguous share of a loop, so that it can prefetch for
+// its next task, and then steals from the ends of the other shares. A loop waits for its tasks and not for
+// the threads, so a thread that is descheduled between tasks delays no other.
 class Threads {
  public:
   explicit Threads(int count);
@@ -18,14 +18,16 @@ class Threads {
 
   int count() const { return static_cast<int>(shares_.size()); }
 
-  // Calls body(task) for each task in [0, tasks). The caller works too. One caller at a time.
+  // Calls body(task) for each task in [0, tasks). The calling thread runs tasks too. Only one thread may call
+  // this at a time.
   template <class Body>
   void for_each(int tasks, const Body& body) {
     run(tasks, [](const void* self, int task) { (*static_cast<const Body*>(self))(task); }, &body);
   }
 
-  // What the calling thread will read next. It fetches that while it waits, where memory would stand idle.
-  static void expect(const void* first, const void* end);
+  // Notes what the calling thread will read next. The thread prefetches it while it spins between loops, when
+  // memory would otherwise be idle.
+  static void prefetch_when_idle(const void* first, const void* end);
 
  private:
   using Call = void (*)(const void*, int);

@@ -1,44 +1,65 @@
-// The one matrix product, used by linear layers and by both halves of attention.
+// The GEMM micro-kernel, which linear layers and both matmuls of attention use.
 //
-// Each output is a single chain of multiply-adds over its inputs in ascending order, whatever the
-// tile's shape. That is why a row's result never depends on the rows beside it.
+//     sums [M, N] = rows [M, K] @ B [K, N]
+//
+// `rows` are activations, stored row by row. B (weights, keys or values) is packed:
+//
+//                 <----------- band 0 ----------->     <----------- band 1 ----------->
+//                 <-- panel 0 -->  <-- panel 1 -->     <-- panel 2 -->  <-- panel 3 -->
+//                +-------+-------++-------+-------+   +-------+-------++-------+-------+
+//     K  word 0  |   0   |   1   ||   2   |   3   |   |  4W   | 4W+1  || 4W+2  | 4W+3  |
+//     |  word 1  |   4   |   5   ||   6   |   7   |   | 4W+4  |  ...  ||       |       |    ... N
+//     v  ...     |  ...  |       ||       |       |   |       |       ||       |       |
+//        W - 1   |       |       ||       | 4W-1  |   |       |       ||       | 8W-1  |
+//                +-------+-------++-------+-------+   +-------+-------++-------+-------+
+//
+// Each box is one vector of kLanes columns, and its number is its place in memory.
+//
+//     word   32 bits of one column: one float32, or two bfloat16 that are neighbours along K.
+//            K is padded with zeros to a multiple of kStepWords words.
+//     panel  Two vectors of columns, which is the micro-kernel's smallest width.
+//     band   Two panels, interleaved word by word, so that the micro-kernel reads one stream.
+//     tile   The sums that one call of the micro-kernel keeps in registers: R <= 6 rows by P <= 2 panels.
+//
+// Each output is one chain of multiply-adds over K in ascending order, whatever the tile's shape. That is
+// why a row's result never depends on the other rows of the batch.
 #pragma once
 
-#include "fetch.h"
+#include "prefetch.h"
 
 namespace radixserve::ISA {
 
-// A panel is two vectors of columns: with six rows, that fills the registers of AVX2.
+// A tile of six rows by one panel fills the registers of AVX2.
 constexpr int kPanel = 2 * kLanes;
 constexpr int kTileRows = 6;
-// Two panels, the most that a tile takes, lie side by side as a band. Memory is fastest as one stream.
+// A band is as wide as the widest tile, since memory is fastest when it is read as one stream.
 constexpr int kBand = 2 * kPanel;
 
-// Where a column starts, among bands that are `stride` words apart.
+// The offset of a column's first word, in bands that are `stride` words apart.
 constexpr size_t column_at(unsigned column, size_t stride) {
   return column / kBand * stride + column % kBand;
 }
 
-// sums = rows @ bands, or if it `continues`, the chains go on from the sums.
-struct Product {
+// The operands of sums = rows @ bands. With `add_to_sums`, each chain continues from the existing sum.
+struct Gemm {
   const uint32_t* rows;
   size_t row_stride;
   const uint32_t* bands;  // each [words, kBand]
   size_t band_stride;
-  int words;  // the depth to sum over; both sides must be finite up to a whole step
+  int words;  // K, in words; both operands must be finite up to the next multiple of kStepWords
   float* sums;
   size_t sum_stride;
-  bool continues = false;
+  bool add_to_sums = false;
 };
 
-// Makes the compiler load through a pointer again, where it would hold on to what it loaded before.
-// A tile has no register to spare.
-INLINE const uint32_t* afresh(const uint32_t*& pointer) {
+// Hides a pointer's value from the compiler, which then loads through it again instead of keeping earlier
+// loads in registers. The micro-kernel has no register to spare.
+INLINE const uint32_t* reload(const uint32_t*& pointer) {
   asm volatile("" : "+r"(pointer));
   return pointer;
 }
 
-// How weights, keys and values are stored, and the form in which rows are multiplied with them.
+// The number format of a GEMM, float32 or bfloat16: how B is stored, and how rows are stored to match it.
 template <bool kBf16>
 struct Format {
   static constexpr int kPerWord = kBf16 ? 2 : 1;
@@ -58,42 +79,42 @@ struct Format {
     }
   }
 
-  // Writes a whole row, of which row(i) gives the vector from value i on.
+  // Converts a whole row to this format. row(i) returns the vector that starts at value i.
   template <class Row>
   static INLINE void prepare(uint32_t* to, const Row& row, int inputs) {
     for (int i = 0; i < round_up(inputs, kGroupInputs); i += kPanel)
       store_row(to, i, row(i), row(i + kLanes));
   }
 
-  // R rows with P panels, from panel `first` on.
-  template <int R, int P, class Fetch>
-  __attribute__((noinline)) static void tile(const Product& p, int first, Fetch& progress) {
+  // Computes one tile: R rows by P panels, from panel `first` on. It advances `progress` once a loop step.
+  template <int R, int P, class Prefetcher>
+  __attribute__((noinline)) static void micro_kernel(const Gemm& p, int first, Prefetcher& progress) {
     constexpr int C = 2 * P, kParts = row_words(kPerWord);
     float* const home = p.sums + first * kPanel;
     const size_t stride = p.sum_stride;
     Vec sums[R * C] = {};
-    if (p.continues) {
+    if (p.add_to_sums) {
       unrolled<R * C>([&](auto i) ALWAYS_INLINE { sums[i] = load(home + i / C * stride + i % C * kLanes); });
     }
     const uint32_t *rows[R], *band = p.bands + column_at(first * kPanel, p.band_stride);
     unrolled<R>([&](auto r) ALWAYS_INLINE { rows[r] = p.rows + r * p.row_stride; });
 
-    Fetch fetch = progress;
+    Prefetcher prefetcher = progress;
     for (int left = p.words; left > 0; left -= kStepWords) {
-      fetch.step();
+      prefetcher.step();
       unrolled<kStepWords * kParts>([&](auto i) ALWAYS_INLINE {
         constexpr int word = i / kParts, part = i % kParts;
-        // The registers that the sums leave hold this many panels' columns.
-        constexpr int kHeld = kLanes == 8 ? 1 : P;
-        unrolled<P / kHeld>([&](auto group) ALWAYS_INLINE {
-          Vec columns[2 * kHeld];
-          unrolled<2 * kHeld>([&](auto c) ALWAYS_INLINE {
-            const Words v = load<Words>(afresh(band) + word * kBand + group * kPanel + c * kLanes);
+        // The registers left over by the sums hold the columns of this many panels.
+        constexpr int kPanelsHeld = kLanes == 8 ? 1 : P;
+        unrolled<P / kPanelsHeld>([&](auto group) ALWAYS_INLINE {
+          Vec columns[2 * kPanelsHeld];
+          unrolled<2 * kPanelsHeld>([&](auto c) ALWAYS_INLINE {
+            const Words v = load<Words>(reload(band) + word * kBand + group * kPanel + c * kLanes);
             columns[c] = kParts == 1 ? (Vec)v : part ? second_of_pairs(v) : first_of_pairs(v);
           });
           unrolled<R>([&](auto r) ALWAYS_INLINE {
-            const uint32_t* x = afresh(rows[r]) + i;
-            unrolled<kHeld>([&](auto panel) ALWAYS_INLINE {
+            const uint32_t* x = reload(rows[r]) + i;
+            unrolled<kPanelsHeld>([&](auto panel) ALWAYS_INLINE {
               constexpr int at = r * C + 2 * (group + panel);
               accumulate<kDot>(x, columns[2 * panel], columns[2 * panel + 1], sums[at], sums[at + 1]);
             });
@@ -103,20 +124,22 @@ struct Format {
       unrolled<R>([&](auto r) ALWAYS_INLINE { rows[r] += kStepWords * kParts; });
       band += kStepWords * kBand;
     }
-    progress = fetch;
+    progress = prefetcher;
     unrolled<R * C>([&](auto i) ALWAYS_INLINE { store(home + i / C * stride + i % C * kLanes, sums[i]); });
   }
 };
 
+// The widest tile, in panels, whose sums fit the accumulator registers.
 constexpr int tile_panels(int rows, int accumulators = kAccumulators, int most = 2) {
   return 2 * most * rows > accumulators ? tile_panels(rows, accumulators, most / 2) : most;
 }
 
-// R rows with panels [first, end), in the widest tiles that fit. An odd panel must come alone.
-template <class F, int R, int P = tile_panels(R), class Fetch>
-INLINE void multiply(const Product& p, Fetch& fetch, int end, int first = 0) {
-  for (; first + P <= end; first += P) F::template tile<R, P>(p, first, fetch);
-  if constexpr (P > 1) multiply<F, R, P / 2>(p, fetch, end, first);
+// Multiplies R rows with panels [first, end), in the widest tiles that fit. A tile must stay within its band,
+// so an odd `first` must be the only panel.
+template <class F, int R, int P = tile_panels(R), class Prefetcher>
+INLINE void gemm_rows(const Gemm& p, Prefetcher& prefetcher, int end, int first = 0) {
+  for (; first + P <= end; first += P) F::template micro_kernel<R, P>(p, first, prefetcher);
+  if constexpr (P > 1) gemm_rows<F, R, P / 2>(p, prefetcher, end, first);
 }
 
 // Cuts rows [first, end) into tiles of nearly equal height, and calls tile<height>(first row).

@@ -1,8 +1,8 @@
-// The thin vector type: all that differs between instruction sets.
+// The SIMD layer, which holds everything that differs between instruction sets.
 //
-// The build defines ISA (a namespace), LANES, and DOT_BF16 where the processor multiplies bfloat16
-// pairs. It also turns contraction off, so a product is fused only where `fma` says so. SANITIZED is
-// defined by .ci/sanitize.
+// The build defines ISA (a namespace), LANES (floats in a vector), and DOT_BF16 where the processor has
+// bfloat16 dot products. It also turns contraction off, so a multiplication and an addition are fused only
+// where the code calls `fma`. .ci/sanitize defines SANITIZED.
 #pragma once
 
 #include <algorithm>
@@ -20,7 +20,7 @@
 #endif
 
 #ifdef SANITIZED
-#define ALWAYS_INLINE  // Checks in each unrolled copy would take many minutes to compile.
+#define ALWAYS_INLINE  // Sanitizing every inlined copy would take many minutes to compile.
 #else
 #define ALWAYS_INLINE __attribute__((always_inline))
 #endif
@@ -59,7 +59,7 @@ INLINE void store(void* to, V v) {
   std::memcpy(to, &v, sizeof v);
 }
 
-// `any_above` is whether any lane of a is greater than b's.
+// `any_above` tells whether any lane of a is greater than the same lane of b.
 #if LANES == 16
 constexpr int kAccumulators = 24;  // of 32 registers
 INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
@@ -77,8 +77,9 @@ INLINE Vec max(Vec a, Vec b) { return vmaxq_f32(a, b); }
 INLINE bool any_above(Vec a, Vec b) { return vmaxvq_u32(vcgtq_f32(a, b)); }
 #endif
 
-// Within each 16 bytes: `look_up` is table[index], for indices below 16, and `interleave` takes bytes from
-// low and high in turn. `subtract_halves` works on unsigned 16-bit numbers, and stops at zero.
+// `look_up` and `interleave` work within each 16 bytes: the first gives table[index], for indices below 16,
+// and the second takes bytes from low and high in turn. `subtract_halves` is a saturating subtraction of
+// unsigned 16-bit numbers.
 #if LANES == 16
 INLINE Bytes look_up(Bytes table, Bytes index) {
   return (Bytes)_mm512_shuffle_epi8((__m512i)table, (__m512i)index);
@@ -105,7 +106,7 @@ INLINE void interleave(Bytes low, Bytes high, Words& first, Words& second) {
 INLINE Words subtract_halves(Words a, Words b) { return (Words)vqsubq_u16((uint16x8_t)a, (uint16x8_t)b); }
 #endif
 
-// While one lives, this thread takes denormal numbers for zero.
+// Makes this thread treat denormal numbers as zero, for as long as the object lives.
 class FlushDenormals {
  public:
   FlushDenormals() { set_mode(before_ | kFlush); }
@@ -134,9 +135,9 @@ constexpr bool kDotBf16 = true;
 constexpr bool kDotBf16 = false;
 #endif
 
-// Has the compiler finish a value here, and keep it in its register.
+// Forces the compiler to compute a value at this point, and to hold it in a register.
 template <class V>
-INLINE void settle([[maybe_unused]] V& v) {
+INLINE void pin_to_register([[maybe_unused]] V& v) {
 #if defined(__aarch64__)
   asm volatile("" : "+w"(v));
 #elif defined(__AVX512F__) || LANES == 8
@@ -148,8 +149,8 @@ INLINE void settle([[maybe_unused]] V& v) {
 template <bool kPairs>
 INLINE void accumulate(const uint32_t* x, Vec a, Vec b, Vec& sum_a, Vec& sum_b) {
 #if LANES == 8 && !defined(SANITIZED)
-  // A tile leaves no register spare here, and GCC spills the sums unless each is tied to its own.
-  // A sanitizer would not see the load.
+  // On AVX2 a tile leaves no register spare, and GCC spills the sums unless assembly ties each to its
+  // register. Sanitized builds take the other branch, since a sanitizer cannot see a load in assembly.
   asm volatile("vbroadcastss %2, %%ymm15; vfmadd231ps %3, %%ymm15, %0; vfmadd231ps %4, %%ymm15, %1"
                : "+&x"(sum_a), "+x"(sum_b)
                : "m"(*x), "x"(a), "x"(b)
@@ -167,7 +168,7 @@ INLINE void accumulate(const uint32_t* x, Vec a, Vec b, Vec& sum_a, Vec& sum_b) 
 #endif
 }
 
-// The same for one sum, where kDotBf16.
+// Like accumulate<true>, for one sum. Only builds with DOT_BF16 call it.
 template <class V>
 INLINE void accumulate_pairs(const uint32_t* x, Words a, V& sum) {
 #ifdef DOT_BF16
@@ -192,13 +193,14 @@ INLINE Words dot_halves(Words a, Words b) {
 #endif
 }
 
-// sum += dot_halves(x, w), or with kVnni the dot product of x's four signed bytes and w's unsigned ones.
-// VNNI is written in assembly because a build that allows it may use it anywhere.
+// sum += dot_halves(x, w), or with kVnni the dot product of x's four signed bytes and w's four unsigned
+// bytes. VNNI is written in assembly, because a compiler flag that enabled it would let the compiler use it
+// anywhere, even in code that runs on processors without it.
 template <bool kVnni>
 INLINE void accumulate_integers(Words x, Words w, Words& sum) {
   if constexpr (!kVnni) {
     sum += dot_halves(x, w);
-    settle(sum);  // or GCC puts the additions off, and spills the products
+    pin_to_register(sum);  // Otherwise GCC defers the additions, and spills the products.
   } else {
 #if defined(__AVX512F__)
     asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
@@ -230,7 +232,7 @@ INLINE Ints count_up(std::integer_sequence<int, I...>) {
 INLINE Vec splat(float x) { return x - Vec{}; }
 INLINE Ints lane_numbers() { return count_up(Lanes{}); }
 
-// The first `count` floats, and `fill` in the other lanes.
+// Loads the first `count` floats, and puts `fill` in the other lanes.
 INLINE Vec load_first(const float* from, int count, float fill = 0) {
   if (count >= kLanes) [[likely]]
     return load(from);
@@ -260,7 +262,7 @@ constexpr int partner(int lane) {
   return lane ^ kDistance;
 }
 
-// Combines all lanes, in one fixed order, and leaves the result in each.
+// Reduces all lanes in one fixed order, and leaves the result in every lane.
 template <int kDistance = kLanes / 2, class Combine>
 INLINE Vec across(Vec v, Combine combine) {
   v = combine(v, shuffle<partner<kDistance>>(v, v, Lanes{}));
@@ -275,19 +277,19 @@ INLINE Vec max_across(Vec v) {
   return across(v, [](Vec a, Vec b) { return max(a, b); });
 }
 
-// Within each group of four lanes: interleave the low (0) or high (2) halves of two vectors.
+// A shuffle that interleaves the low (0) or high (2) halves of two vectors, within each group of four lanes.
 template <int kHalf>
 constexpr int interleaved(int lane) {
   return lane / 4 * 4 + kHalf + lane % 4 / 2 + lane % 2 * kLanes;
 }
 
-// The even (0) or odd (1) groups of four lanes, of two vectors.
+// A shuffle that takes the even (0) or odd (1) groups of four lanes from two vectors.
 template <int kFirst>
 constexpr int every_other_quad(int lane) {
   return lane / 4 * 8 + kFirst * 4 + lane % 4;
 }
 
-// Swaps rows and lanes: first within groups of four of each, which is cheap, and then the groups.
+// Transposes a square of words: first within each 4 x 4 square, which is cheap, and then those squares.
 INLINE void transpose(Words (&v)[kLanes]) {
   unrolled<kLanes / 4 * 2>([&](auto i) ALWAYS_INLINE {
     constexpr int at = i / 2 * 4;
@@ -313,7 +315,7 @@ INLINE Vec second_of_pairs(Words w) { return (Vec)(w & kHighHalf); }
 INLINE Words join_firsts(Words a, Words b) { return (a & ~kHighHalf) | b << 16; }
 INLINE Words join_seconds(Words a, Words b) { return a >> 16 | (b & kHighHalf); }
 
-// Rounds to the nearest even bfloat16, and pairs a's lanes with b's.
+// Rounds to bfloat16, with ties to even, and pairs each lane of a with the same lane of b.
 INLINE Words round_to_pairs(Vec a, Vec b) {
   const auto round = [](Words w) { return w + 0x7fff + (w >> 16 & 1); };
   return join_seconds(round((Words)a), round((Words)b));
@@ -324,7 +326,7 @@ constexpr int every_other(int lane) {
   return 2 * lane + kFirst;
 }
 
-// Rounds a followed by b to bfloat16, in their own order.
+// Rounds the values of a and then b to bfloat16, and keeps their order.
 INLINE Words narrow(Vec a, Vec b) {
 #ifdef DOT_BF16
   return (Words)_mm512_cvtne2ps_pbh(b, a);
@@ -337,7 +339,7 @@ constexpr float kLog2E = 1.4426950408889634f;
 
 // 2^x for x <= 127, within 2e-7. Exactly 1 at 0, and exactly 0 from -127 down to -infinity.
 INLINE Vec exp2(Vec x) {
-  constexpr float kRounder = 0x1.8p23f + 127;  // leaves round(x) + 127 in a sum's low bits
+  constexpr float kRounder = 0x1.8p23f + 127;  // Adding this leaves round(x) + 127 in the sum's low bits.
   x = max(x, splat(-127));
   const Vec shifted = x + kRounder, fraction = x - (shifted - kRounder);
   // A minimax fit of 2^f on [-1/2, 1/2], with its constant term held at 1.
@@ -348,7 +350,7 @@ INLINE Vec exp2(Vec x) {
   return power * (Vec)((Words)shifted << 23);
 }
 
-// The same within 1e-4, for a result that is about to be rounded to bfloat16.
+// 2^x within 1e-4, for a result that is about to be rounded to bfloat16.
 INLINE Vec rough_exp2(Vec x) {
 #ifdef DOT_BF16
   const Vec fraction = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
@@ -360,7 +362,8 @@ INLINE Vec rough_exp2(Vec x) {
 #endif
 }
 
-// Room for `count` values of T, on a cache line, until this thread next asks for the same Use.
+// Thread-local scratch memory for `count` values of T, aligned to a cache line. It is valid until this thread
+// next calls scratch with the same T and Use.
 template <class T, class Use>
 T* scratch(size_t count) {
   struct alignas(64) Line {
@@ -368,7 +371,8 @@ T* scratch(size_t count) {
   };
   static thread_local std::vector<Line> lines;
 #ifdef SANITIZED
-  // No room to spare hides an overrun, and NaN shows any use of what an earlier task left.
+  // A fresh buffer of the exact size exposes an overrun, and filling it with NaN exposes a read of stale
+  // data.
   Line stale;
   std::memset(&stale, 0xff, sizeof stale);
   lines = std::vector<Line>((count * sizeof(T) + sizeof(Line) - 1) / sizeof(Line), stale);

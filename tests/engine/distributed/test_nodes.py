@@ -115,11 +115,11 @@ def test_a_killed_rank_is_a_pause_for_a_stream(tiny):
         asked["extra_body"] = {"ignore_eos": True}
         (alone,) = server.client.completions.create(**asked).choices
         scheduler = server.scheduler_pid
-        (follower,) = children(scheduler)
-        assert os.getpgid(follower) == scheduler
+        (worker,) = children(scheduler)
+        assert os.getpgid(worker) == scheduler
         stream = server.client.completions.create(**asked, stream=True)
         chunks = [next(stream)]
-        os.kill(follower, signal.SIGKILL)
+        os.kill(worker, signal.SIGKILL)
         scores = [each for chunk in [*chunks, *stream] for each in chunk.choices[0].logprobs.token_logprobs]
         assert scores == alone.logprobs.token_logprobs
         assert server.metrics()["restarts_total"] == 1 and gone(scheduler)
@@ -127,16 +127,16 @@ def test_a_killed_rank_is_a_pause_for_a_stream(tiny):
 
 
 @pytest.mark.parametrize("frozen", [False, True])
-def test_a_follower_that_is_starting_or_frozen_ends_with_its_parent(frozen):
+def test_a_worker_that_is_starting_or_frozen_ends_with_its_parent(frozen):
     script = (
         "import time; from radixserve.engine.distributed.processes import *; "
-        "started = start_followers(EngineOptions(tp_size=2), ('127.0.0.1', 0)); "
+        "started = start_workers(EngineOptions(tp_size=2), ('127.0.0.1', 0)); "
         "print(started[1].pid, flush=True); time.sleep(600)"
     )
     with running(sys.executable, "-c", script) as parent:
-        follower = int(parent.stdout.readline())
-        assert not gone(follower)
+        worker = int(parent.stdout.readline())
+        assert not gone(worker)
         if frozen:
-            wait_for(lambda: "libtorch" in Path(f"/proc/{follower}/maps").read_text())
-            os.kill(follower, signal.SIGSTOP)
-    wait_for(lambda: gone(follower), seconds=10)
+            wait_for(lambda: "libtorch" in Path(f"/proc/{worker}/maps").read_text())
+            os.kill(worker, signal.SIGSTOP)
+    wait_for(lambda: gone(worker), seconds=10)

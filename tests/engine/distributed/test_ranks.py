@@ -38,6 +38,11 @@ def kept_ranks(size):
 
 
 @pytest.fixture(scope="module")
+def one(tiny):
+    return LLM(tiny(), **SMALL)
+
+
+@pytest.fixture(scope="module")
 def two():
     yield from kept_ranks(2)
 
@@ -47,8 +52,8 @@ def three():
     yield from kept_ranks(3)
 
 
-def followers(split):
-    return [process.pid for process in split.leader._crew._processes.values()]
+def workers(split):
+    return [process.pid for process in split.leader.workers.processes.values()]
 
 
 def logprobs(answers):
@@ -59,14 +64,13 @@ def bits(answers):
     return [(answer.token_ids, answer.logprobs) for answer in answers]
 
 
-def check_like_one_rank(split, folder, prompts=PROMPTS, **options):
-    llm, whole = split(folder, **options), LLM(folder, **SMALL)
+def check_like_one_rank(split, folder, prompts=PROMPTS, params=GREEDY, **options):
+    llm, theirs = split(folder, **options), LLM(folder, **SMALL).generate(prompts, params)
     for _ in ("cold", "warm"):
-        ours, theirs = llm.generate(prompts, GREEDY), whole.generate(prompts, GREEDY)
+        ours = llm.generate(prompts, params)
         assert [answer.token_ids for answer in ours] == [answer.token_ids for answer in theirs]
         assert abs(logprobs(ours) - logprobs(theirs)).max() < 0.002
     assert ours[0].cached_tokens > 0
-    return llm
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -74,33 +78,39 @@ def test_two_ranks_give_one_ranks_logprobs_with_the_cache_on(two, tiny, family):
     check_like_one_rank(two, tiny(family))
 
 
-QUANTIZED = {
-    "mxfp4": save_mxfp4,
-    "fp8": lambda folder: save_fp8(folder, "qwen3-moe", head_dim=64, num_experts=4),
-}
+@pytest.fixture(scope="module")
+def mxfp4(tmp_path_factory):
+    save_mxfp4(folder := tmp_path_factory.mktemp("mxfp4"))
+    return folder
 
 
-@pytest.mark.parametrize("layout", QUANTIZED)
-def test_two_ranks_give_one_ranks_logprobs_with_quantized_weights(two, tmp_path, layout):
-    QUANTIZED[layout](tmp_path)
-    check_like_one_rank(two, tmp_path)
+@pytest.fixture(scope="module")
+def fp8(tmp_path_factory):
+    save_fp8(folder := tmp_path_factory.mktemp("fp8"), "qwen3-moe", head_dim=64, num_experts=4)
+    return folder
 
 
-def test_two_ranks_round_to_int8_about_as_well_as_one(two, tiny):
-    """Each rank rounds its own part of a row, so the errors are others."""
+@pytest.mark.parametrize("layout", ["mxfp4", "fp8"])
+def test_two_ranks_give_one_ranks_logprobs_with_quantized_weights(two, request, layout):
+    check_like_one_rank(two, request.getfixturevalue(layout))
+
+
+def test_two_ranks_round_to_int8_about_as_well_as_one(one, two, tiny):
+    """Each rank rounds its own part of a row, so the errors differ from one rank's."""
     params = SamplingParams(max_tokens=0, echo=True, logprobs=0)
 
     def scores(llm):
         return np.array([entry.logprob for entry in llm.generate(BASE, params)[0].logprobs[1:]])
 
-    exact = scores(LLM(tiny(), **SMALL))
-    one, both = scores(LLM(tiny(), **SMALL, quantization="int8")), scores(two(tiny(), quantization="int8"))
-    assert 0 < abs(both - exact).mean() < 1.5 * abs(one - exact).mean()
+    exact = scores(one)
+    alone = scores(LLM(tiny(), **SMALL, quantization="int8"))
+    both = scores(two(tiny(), quantization="int8"))
+    assert 0 < abs(both - exact).mean() < 1.5 * abs(alone - exact).mean()
 
 
-def test_guided_and_sampled_rows_get_all_ranks_logits(two, tiny):
+def test_guided_and_sampled_rows_get_all_ranks_logits(one, two, tiny):
     params = SamplingParams(max_tokens=12, seed=3, frequency_penalty=1, logit_bias={250: 2}, ignore_eos=True)
-    ours, theirs = (llm.generate(PROMPTS, params) for llm in (two(tiny()), LLM(tiny(), **SMALL)))
+    ours, theirs = (llm.generate(PROMPTS, params) for llm in (two(tiny()), one))
     assert [answer.token_ids for answer in ours] == [answer.token_ids for answer in theirs]
 
 
@@ -114,7 +124,7 @@ def test_ranks_on_one_machine_share_its_threads_and_memory(two, tiny, monkeypatc
 
 def test_on_one_machine_every_socket_is_on_loopback(two, tiny):
     two(tiny())
-    for pid in (os.getpid(), *followers(two)):
+    for pid in (os.getpid(), *workers(two)):
         targets = {os.path.realpath(file).rsplit("/")[-1] for file in Path(f"/proc/{pid}/fd").iterdir()}
         rows = [
             row.split()
@@ -147,7 +157,7 @@ def test_three_ranks_give_the_same_bits_whatever_the_batch_and_the_cache(three, 
 
 
 def test_a_killed_rank_ends_the_others_and_is_an_error_to_every_caller(three, one_key_head):
-    llm, (other, victim) = three(one_key_head), followers(three)
+    llm, (other, victim) = three(one_key_head), workers(three)
     stream = llm.stream(BASE, SamplingParams(max_tokens=500, ignore_eos=True))
     next(stream)
     os.kill(victim, signal.SIGKILL)
@@ -163,9 +173,10 @@ def test_the_cuda_kernels_run_in_two_ranks_with_overlap_and_graphs(tiny):
     pytest.importorskip("triton")
     if os.environ.get("TRITON_INTERPRET") != "1" and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs, or none")
+    params = SamplingParams(temperature=0, max_tokens=3, logprobs=3, ignore_eos=True)  # Its steps are slow.
     for split in kept_ranks(2):
         options = {"device": "cuda", "max_running_requests": 2, "chunked_prefill_size": 16}
-        check_like_one_rank(split, tiny("qwen3"), [BASE[:20], BASE[:3]], **options)
+        check_like_one_rank(split, tiny("qwen3"), [BASE[:20], BASE[:3]], params, **options)
 
 
 @pytest.mark.parametrize(
@@ -182,10 +193,9 @@ def test_a_size_that_does_not_divide_is_refused_with_those_that_do(shared, tmp_p
         LLM(tmp_path, tp_size=size)
 
 
-def test_a_size_that_cuts_through_quantized_groups_is_refused(tmp_path):
-    save_fp8(tmp_path, "qwen3", head_dim=64)
+def test_a_size_that_cuts_through_quantized_groups_is_refused(fp8):
     with pytest.raises(LoadError, match=r"fp8 groups of .*o_proj\. These sizes do: 1, 2\.$"):
-        LLM(tmp_path, tp_size=4)
+        LLM(fp8, tp_size=4)
 
 
 @pytest.mark.parametrize(

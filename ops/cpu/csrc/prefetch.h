@@ -1,0 +1,101 @@
+// Software prefetching for the GEMM micro-kernel, which calls a prefetcher's step() once in each pass of its
+// loop. A core can have only so many cache misses in flight, so the prefetchers request each cache line once,
+// in order, and only a few lines a step.
+#pragma once
+
+#include <vector>
+
+#include "vector.h"
+
+namespace radixserve::ISA {
+
+constexpr int kLineWords = 16;
+// The prefetch distance that hides the latency of memory.
+constexpr int kAheadWords = 2048;
+// The prefetch distance in tokens. Their activations lie pages apart, where hardware prefetching stops.
+constexpr int kTokensAhead = 4;
+
+template <int kWords>
+INLINE void prefetch(const void* from) {
+  UNROLL for (int w = 0; w < kWords; w += kLineWords)
+      __builtin_prefetch(static_cast<const uint32_t*>(from) + w);
+}
+
+INLINE void prefetch(const void* from, int words) {
+  ROLLED for (int w = 0; w < words; w += kLineWords)
+      __builtin_prefetch(static_cast<const uint32_t*>(from) + w);
+}
+
+// Prefetches the next layer's KV cache during the linear layers before it. Attention stalls on scattered
+// entries, while the GEMMs of a large batch leave memory idle. So each thread notes the entries that it will
+// read in the next layer, and its micro-kernel prefetches one cache line of them a step.
+struct NextLayerKv {
+  static constexpr size_t kMaxWords = 1 << 19;  // about what a core can keep in the last-level cache
+  struct Cursor {
+    const uint32_t *const *next = nullptr, *const *end = nullptr;
+    int word = 0, words = 0;  // the offset within the current entry, and an entry's size
+
+    INLINE void step() {
+      if (next == end) return;
+      __builtin_prefetch(*next + word);
+      if ((word += kLineWords) == words) word = 0, ++next;
+    }
+  } cursor;
+  const uint32_t* kv_cache = nullptr;
+  std::vector<const uint32_t*> entries;
+
+  static NextLayerKv& of_this_thread() {
+    static thread_local NextLayerKv next_kv;
+    return next_kv;
+  }
+
+  // Notes the entries of KV cache `to` that have the offsets which [first, end) have in KV cache `from`. Any
+  // entries noted for another KV cache are dropped.
+  void add(const uint32_t* const* first, const uint32_t* const* end, int words, const uint32_t* from,
+           const uint32_t* to) {
+    if (std::exchange(kv_cache, to) != to) entries.clear();
+    if (entries.size() * words >= kMaxWords) return;
+    const auto added = entries.insert(entries.end(), first, end);
+    std::for_each(added, entries.end(), [=](auto& entry) { entry = to + (entry - from); });
+    cursor = {entries.data(), entries.data() + entries.size(), 0, words};
+  }
+};
+
+// Prefetches a contiguous range. Weights are packed in the order in which they are read.
+struct RangePrefetcher {
+  const uint32_t *next, *end;
+  int pace;  // the words to prefetch in each step
+
+  INLINE void step() {
+    ROLLED for (const uint32_t* stop = std::min(next + pace, end); next < stop; next += kLineWords) {
+      prefetch<kLineWords>(next);
+    }
+  }
+};
+
+// Prefetches both weights and the next layer's KV cache. It is a separate type because even checking for
+// noted entries in the micro-kernel slows a long prefill by 2%.
+struct DualPrefetcher {
+  RangePrefetcher weights;
+  NextLayerKv::Cursor next_kv;
+
+  INLINE void step() { next_kv.step(), weights.step(); }
+};
+
+// Prefetches a list of KV cache entries, one entry a step.
+struct EntryPrefetcher {
+  static constexpr int kPieceWords = 2 * kLineWords;  // every entry's size is a multiple of this
+  const uint32_t *const *next, *const *end;
+  int words;  // the size of an entry
+
+  INLINE void prefetch_one() {
+    const uint32_t* entry = *next++;
+    ROLLED for (const uint32_t* stop = entry + words; entry != stop; entry += kPieceWords)
+        prefetch<kPieceWords>(entry);
+  }
+  INLINE void step() {
+    if (next != end) prefetch_one();
+  }
+};
+
+}  // namespace radixserve::ISA
