@@ -16,9 +16,9 @@ from benchmark.dataset import load_problems, shots
 from benchmark.shapes import DENSE, SHAPES
 from radixserve.models.config import load_config
 from radixserve.models.decoder import Decoder
-from radixserve.models.description import MixtureConfig
-from radixserve.models.layers import Parts
-from radixserve.models.layers.mixture import ExpertLinear
+from radixserve.models.description import MoEConfig
+from radixserve.models.layers.context import BuildContext
+from radixserve.models.layers.moe import ExpertLinear
 from radixserve.ops.reference import ReferenceOps
 from radixserve.scheduler.messages import Generate
 from radixserve.scheduler.options import Options
@@ -103,10 +103,11 @@ def _sizes(model: str) -> tuple[int, int, int, int, int]:
 def _bytes_a_token(model: str) -> float:
     """The weights that one token reads: its own experts alone, and not the embedding table."""
     with _folder(model) as folder:
-        config, parts = load_config(folder), Parts(ReferenceOps(torch.device("cpu"), torch.bfloat16))
-    decoder, mlp = Decoder(parts, config), config.blocks[-1].mlp
-    share = mlp.chosen / mlp.count if isinstance(mlp, MixtureConfig) else 1
-    sizes = [layer.size * (share if isinstance(layer, ExpertLinear) else 1) for layer in parts.loadable]
+        config = load_config(folder)
+    ctx = BuildContext(ReferenceOps(torch.device("cpu"), torch.bfloat16), config)
+    decoder, mlp = Decoder(ctx), config.blocks[-1].mlp
+    share = mlp.top_k / mlp.num_experts if isinstance(mlp, MoEConfig) else 1
+    sizes = [layer.size * (share if isinstance(layer, ExpertLinear) else 1) for layer in ctx.loadable]
     return sum(sizes) - (0 if config.tied else decoder.embedding.size)
 
 

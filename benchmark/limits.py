@@ -28,7 +28,7 @@ def build_probe(folder: str, avx2: bool = False) -> Callable[[], Peaks]:
 
 @dataclass
 class Costs:
-    """A model's layers, summed. Products are counted in weights, each two operations a row."""
+    """A model's layers, summed. Matmuls are counted in weights, each two operations a row."""
 
     head: int
     dense: int = 0
@@ -43,22 +43,26 @@ class Costs:
         """None for what this estimate leaves out: windows, and quantized checkpoints."""
         costs = Costs(c.hidden * c.vocab)
         for block in c.blocks:
-            m, mlp = block.mixer, block.mlp
-            if c.quantization.method or (isinstance(m, AttentionConfig) and m.window):
+            attention, mlp = block.attention, block.mlp
+            if c.quantization.method or (isinstance(attention, AttentionConfig) and attention.spec.window):
                 return None
-            if isinstance(m, AttentionConfig):
-                costs.dense += c.hidden * m.dim * (m.queries * (2 + m.gated) + 2 * m.keys)
-                costs.pair += 4 * m.queries * m.dim
-                costs.slot += 4 * m.keys * m.dim
+            if isinstance(attention, AttentionConfig):
+                a = attention.spec
+                costs.dense += c.hidden * a.head_dim * (a.num_heads * (2 + a.gated) + 2 * a.num_kv_heads)
+                costs.pair += 4 * a.num_heads * a.head_dim
+                costs.slot += 4 * a.num_kv_heads * a.head_dim
             else:
-                costs.dense += c.hidden * (2 * m.keys * m.key_dim + m.values * (3 * m.value_dim + 2))
-                costs.state += m.values * m.key_dim * m.value_dim
+                d = attention
+                costs.dense += c.hidden * (
+                    2 * d.num_k_heads * d.key_dim + d.num_v_heads * (3 * d.value_dim + 2)
+                )
+                costs.state += d.num_v_heads * d.key_dim * d.value_dim
             if isinstance(mlp, MlpConfig):
                 costs.dense += 3 * c.hidden * mlp.width
             else:
-                costs.dense += c.hidden * (mlp.count + 3 * (mlp.shared.width if mlp.shared else 0))
-                costs.experts += 3 * c.hidden * mlp.expert.width * mlp.count
-                costs.chosen = mlp.chosen / mlp.count
+                costs.dense += c.hidden * (mlp.num_experts + 3 * (mlp.shared.width if mlp.shared else 0))
+                costs.experts += 3 * c.hidden * mlp.expert.width * mlp.num_experts
+                costs.chosen = mlp.top_k / mlp.num_experts
         return costs
 
 
@@ -75,9 +79,9 @@ class Limit:
     def step(self, sequences: int, tokens: float, pairs: float, slots: int) -> float:
         c, peaks = self.costs, self.peaks
         half = peaks.get("bfloat16", peaks["float32"])
-        products = 2 * (tokens * (c.dense + c.chosen * c.experts) + sequences * c.head)
+        matmuls = 2 * (tokens * (c.dense + c.chosen * c.experts) + sequences * c.head)
         arithmetic = (
-            products / (peaks.get("int8", 2 * peaks["float32"]) if self.int8 else half)
+            matmuls / (peaks.get("int8", 2 * peaks["float32"]) if self.int8 else half)
             + pairs * c.pair / half
             + tokens * c.state * STATE_OPERATIONS / peaks["float32"]
         )

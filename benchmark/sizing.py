@@ -10,7 +10,7 @@ import torch
 from radixserve.models.config import load_config
 from radixserve.models.decoder import Decoder
 from radixserve.models.description import ModelConfig
-from radixserve.models.layers.parts import Indivisible, Parts, Shard
+from radixserve.models.layers.context import BuildContext, Indivisible, Shard
 from radixserve.ops.reference import ReferenceOps
 
 SIZES = [1, 2, 4, 8, 16]
@@ -19,16 +19,16 @@ OPS = ReferenceOps(torch.device("cpu"), torch.bfloat16)  # Its weights and slots
 
 def share(config: ModelConfig, size: int) -> tuple[int, int, int] | None:
     """The most that a rank holds, in bytes: weights, a token in all its layers, and a state."""
-    ranks = [Parts(OPS, Shard(rank, size)) for rank in range(size)]
+    ranks = [BuildContext(OPS, config, Shard(rank, size)) for rank in range(size)]
     try:
-        for parts in ranks:
-            Decoder(parts, config)
+        for ctx in ranks:
+            Decoder(ctx)
     except Indivisible:
         return None
     return (
-        max(sum(layer.size for layer in parts.loadable) for parts in ranks),
-        sum(OPS.slot_bytes(layer.heads) for layer in ranks[0].attention),
-        sum(4 * layer.heads.state_size for layer in ranks[0].recurrent),
+        max(sum(layer.size for layer in ctx.loadable) for ctx in ranks),
+        sum(OPS.slot_bytes(layer.spec) for layer in ranks[0].attention),
+        sum(4 * layer.spec.state_size for layer in ranks[0].recurrent),
     )
 
 

@@ -1,108 +1,125 @@
-"""The memory behind the cache's slot numbers."""
+"""Sizes and allocates the KV caches and state caches that the prefix cache's slot numbers refer to."""
 
 import torch
 from torch import Tensor
 
 from radixserve.engine.options import EngineOptions
 from radixserve.errors import LoadError
-from radixserve.models.layers import Parts
+from radixserve.models.layers.context import BuildContext
 from radixserve.ops.batch import Ints
+from radixserve.pools import FULL_POOL, STATE_POOL, WINDOW_POOL
 
 MIN_SLOTS = 256
-MIN_STATES = 2  # a cached one, and the copy that a request works on
-# Pools are sized for cached conversations of this many tokens. Each has two places to resume at that
-# are a window apart, or four states: its system prompt, its last message, its prompt and its answer.
+MIN_STATES = 2  # one cached state, and the copy that a request works on
+# The pools' proportions suit cached conversations of TYPICAL_TOKENS. A conversation needs two windows, for
+# two places to resume at. It needs four states: after its system prompt, its last message, its prompt and its
+# answer.
 TYPICAL_TOKENS, TYPICAL_WINDOWS, TYPICAL_STATES = 4096, 2, 4
-# A short window would leave no room for the older entries that let a request branch anywhere.
+# The least ratio of window slots to full slots. Sized for a short window alone, the pool would have no room
+# for the older entries that let a request branch anywhere.
 MIN_WINDOW_RATIO = 0.25
-# With few slots, states beyond one for this many would find no prefix to belong to.
-SLOTS_A_STATE = 16
+# There is at most one state for this many slots. Further states would find no cached prefix to belong to.
+SLOTS_PER_STATE = 16
 
 
-def pool_sizes(parts: Parts, options: EngineOptions, activations: int, prefill_tokens: int) -> dict[str, int]:
-    """How large each pool is. Call it before loading, so that a misfit is told at once."""
-    free, weights = parts.ops.free_memory(), sum(layer.size for layer in parts.loadable)
-    if parts.ops.device.type == "cpu":
+def pool_sizes(
+    ctx: BuildContext, options: EngineOptions, activations: int, prefill_tokens: int
+) -> dict[str, int]:
+    """The number of slots or states in each pool.
+
+    Call this before loading the weights, so that a model that does not fit is refused at once.
+    """
+    free, weights = ctx.ops.free_memory(), sum(layer.size for layer in ctx.loadable)
+    if ctx.ops.device.type == "cpu":
         free //= options.local_ranks
     fraction = options.mem_fraction_static
-    room = int(free * fraction) - weights if fraction else parts.ops.pool_bytes(free - weights, activations)
-    sizes = _divide(room, parts, options, prefill_tokens)
-    if sizes["full"] < MIN_SLOTS:
+    room = int(free * fraction) - weights if fraction else ctx.ops.pool_bytes(free - weights, activations)
+    sizes = _divide(room, ctx, options, prefill_tokens)
+    if sizes[FULL_POOL] < MIN_SLOTS:
         share = f", of which --mem-fraction-static allows {fraction:.0%}" if fraction else ""
         states = ", or lower --max-mamba-cache-size" * (
-            "recurrent" in sizes and bool(options.max_mamba_cache_size)
+            STATE_POOL in sizes and bool(options.max_mamba_cache_size)
         )
-        devices = "more GPUs with --tp-size, " if parts.ops.device.type == "cuda" else ""
+        devices = "more GPUs with --tp-size, " if ctx.ops.device.type == "cuda" else ""
         where = "each rank's share of memory: in each," if options.tp_size > 1 else "memory:"
         raise LoadError(
             f"The model does not fit in {where} its weights take {weights / 1e9:.1f} GB, its cache needs "
             f"more, and {free / 1e9:.1f} GB is free{share}. Use {devices}a smaller model or --dtype, or "
             f"raise --mem-fraction-static{states}."
         )
-    return _divide(room, parts, options, prefill_tokens, options.max_total_tokens)
+    return _divide(room, ctx, options, prefill_tokens, options.max_total_tokens)
+
+
+def _widths(ctx: BuildContext) -> dict[str, int]:
+    """The bytes of one slot or one state of each pool, in all of its layers."""
+    return {
+        pool: sum(ctx.ops.slot_bytes(layer.spec) for layer in ctx.attention if layer.spec.pool == pool)
+        for pool in (FULL_POOL, WINDOW_POOL)
+    } | {STATE_POOL: sum(4 * layer.spec.state_size for layer in ctx.recurrent)}
 
 
 def _divide(
-    room: int, parts: Parts, options: EngineOptions, prefill_tokens: int, cap: int | None = None
+    room: int, ctx: BuildContext, options: EngineOptions, prefill_tokens: int, cap: int | None = None
 ) -> dict[str, int]:
-    full_bytes, window_bytes = (
-        sum(parts.ops.slot_bytes(layer.heads) for layer in parts.attention if layer.heads.pool == pool)
-        for pool in ("full", "window")
-    )
-    state_bytes = sum(4 * layer.heads.state_size for layer in parts.recurrent)
-    window = max((layer.heads.window for layer in parts.attention), default=0)
+    """Divide `room` bytes among the pools that the model needs. `cap` limits the slots of the full pool."""
+    widths = _widths(ctx)
+    window_bytes, state_bytes = widths[WINDOW_POOL], widths[STATE_POOL]
+    window = max((layer.spec.window.size for layer in ctx.attention if layer.spec.window), default=0)
     ratio = options.swa_full_tokens_ratio or min(
         max(TYPICAL_WINDOWS * window / TYPICAL_TOKENS, MIN_WINDOW_RATIO), 1
     )
-    full_bytes = max(full_bytes, 4)  # Its numbers are needed even where no layer follows them.
+    # The prefix cache needs the full pool's slot numbers even if no layer has full attention.
+    full_bytes = max(widths[FULL_POOL], 4)
     token_bytes = full_bytes + ratio * window_bytes
 
     states = 0
     if state_bytes:
         conversations = room / (TYPICAL_TOKENS * token_bytes + TYPICAL_STATES * state_bytes)
-        useful = max(cap or conversations * TYPICAL_TOKENS, MIN_SLOTS) / SLOTS_A_STATE
+        useful = max(cap or conversations * TYPICAL_TOKENS, MIN_SLOTS) / SLOTS_PER_STATE
         states = max(
             options.max_mamba_cache_size or int(min(TYPICAL_STATES * conversations, useful)), MIN_STATES
         )
         room -= states * state_bytes
 
-    # A lone request must always fit: up to two windows as it decodes, and two steps in flight.
-    least = 2 * (window + prefill_tokens)
-    beside_least = max((room - least * window_bytes) // full_bytes, room // (full_bytes + window_bytes))
-    full = min(int(room / token_bytes), beside_least, cap or 2**31 - 1)
-    others = {"window": window and min(max(int(ratio * full), least), full), "recurrent": states}
-    return {"full": full} | {pool: size for pool, size in others.items() if size}
+    # The window pool must always fit a lone request: up to two windows as it decodes, and two steps in
+    # flight.
+    min_window = 2 * (window + prefill_tokens)
+    full_beside_min = max(
+        (room - min_window * window_bytes) // full_bytes, room // (full_bytes + window_bytes)
+    )
+    full = min(int(room / token_bytes), full_beside_min, cap or 2**31 - 1)
+    others = {WINDOW_POOL: window and min(max(int(ratio * full), min_window), full), STATE_POOL: states}
+    return {FULL_POOL: full} | {pool: size for pool, size in others.items() if size}
 
 
 class Pools:
-    """A pool is one numbering of slots or states. Each layer of its group has a store that follows it."""
+    """The memory of all pools. Each layer gets a KV cache or a state cache, indexed by its pool's numbers."""
 
-    def __init__(self, parts: Parts, sizes: dict[str, int]) -> None:
+    def __init__(self, ctx: BuildContext, sizes: dict[str, int]) -> None:
         self.sizes = sizes
-        self.widths = dict.fromkeys(sizes, 0)  # bytes of a slot or a state, in all layers
-        self._ops, self._stores = parts.ops, {pool: list[Tensor]() for pool in sizes}
-        for layer in parts.attention:
-            layer.store = self._ops.allocate_slots(layer.heads, sizes[layer.heads.pool])
-            self._stores[layer.heads.pool].append(layer.store)
-            self.widths[layer.heads.pool] += self._ops.slot_bytes(layer.heads)
-        if rules := parts.recurrent:
-            # One tensor for all layers, so that a state is copied in one operation.
-            states = self._ops.allocate_states(rules[0].heads, len(rules) * sizes["recurrent"])
-            self._states = states.view(len(rules), sizes["recurrent"], -1)
-            for rule, store in zip(rules, self._states, strict=True):
-                rule.store = store
-            self._stores["recurrent"], self.widths["recurrent"] = (
-                list(self._states),
-                self._states[:, 0].nbytes,
-            )
+        # The bytes of one slot or one state, in all layers.
+        self.widths = {pool: _widths(ctx)[pool] for pool in sizes}
+        self._ops, self._caches = ctx.ops, {pool: list[Tensor]() for pool in sizes}
+        for layer in ctx.attention:
+            layer.kv_cache = self._ops.allocate_slots(layer.spec, sizes[layer.spec.pool])
+            self._caches[layer.spec.pool].append(layer.kv_cache)
+        if layers := ctx.recurrent:
+            # All layers' states are in one tensor, so that a state is copied in one operation.
+            states = self._ops.allocate_states(layers[0].spec, len(layers) * sizes[STATE_POOL])
+            self._states = states.view(len(layers), sizes[STATE_POOL], -1)
+            for recurrent, cache in zip(layers, self._states, strict=True):
+                recurrent.state_cache = cache
+            self._caches[STATE_POOL] = list(self._states)
 
     def read(self, pool: str, slots: Ints) -> Tensor:
-        stores = self._stores[pool]
-        return self._ops.read_slots(stores, slots) if stores else torch.empty(0, dtype=torch.uint8)
+        """Start copying these slots or states to the host, as [slots, layers, bytes]."""
+        caches = self._caches[pool]
+        return self._ops.read_slots(caches, slots) if caches else torch.empty(0, dtype=torch.uint8)
 
     def write(self, pool: str, slots: Ints, data: Tensor) -> None:
-        if stores := self._stores[pool]:
-            self._ops.write_slots(stores, slots, data)
+        """Write back bytes that `read` gave."""
+        if caches := self._caches[pool]:
+            self._ops.write_slots(caches, slots, data)
 
     def copy_states(self, sources: Ints, targets: Ints) -> None:
         for source, target in zip(sources.tolist(), targets.tolist(), strict=True):

@@ -1,4 +1,4 @@
-"""What each rank has of a model: its shard of the weights, its pools, and the forward pass."""
+"""The model runner: one rank's shard of the weights, its pools, and the forward pass."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,18 +15,19 @@ from radixserve.errors import LoadError
 from radixserve.models.decoder import Decoder
 from radixserve.models.description import ModelConfig
 from radixserve.models.files import fetch_weights
-from radixserve.models.layers import Parts, Shard
+from radixserve.models.layers.context import BuildContext, Shard
 from radixserve.models.weights import DummyWeights, Safetensors
 from radixserve.ops import host
 from radixserve.ops.base import Ops
 from radixserve.ops.batch import Batch
+from radixserve.ops.formats import FLOAT, INT8
 from radixserve.ops.select import select_ops
-from radixserve.pools import Window
+from radixserve.pools import FULL_POOL
 
 
 @contextmanager
 def memory_errors() -> Iterator[None]:
-    """PyTorch's allocator, the driver and cuBLAS each have their own way to say it."""
+    """Turn running out of device memory into a LoadError, as PyTorch, the driver or cuBLAS words it."""
     try:
         yield
     except RuntimeError as error:
@@ -38,20 +39,26 @@ def memory_errors() -> Iterator[None]:
         ) from error
 
 
-def _open_ops(o: EngineOptions, rank: int) -> Ops:
-    """A machine's ranks have a GPU each, or share its threads."""
-    threads = max((o.threads or host.usable_cores()) // o.local_ranks, 1)
-    gpu = (rank % o.local_ranks, o.local_ranks) if o.tp_size > 1 else None
+def _open_ops(options: EngineOptions, rank: int) -> Ops:
+    """Open this rank's back end. The ranks on a machine get a GPU each, or an equal share of its threads."""
+    threads = max((options.threads or host.usable_cores()) // options.local_ranks, 1)
+    gpu = (rank % options.local_ranks, options.local_ranks) if options.tp_size > 1 else None
     ops = select_ops(
-        o.device, o.dtype, o.kernels, threads, o.attention_backend, not o.disable_cuda_graph, gpu
+        options.device,
+        options.dtype,
+        options.kernels,
+        threads,
+        options.attention_backend,
+        not options.disable_cuda_graph,
+        gpu,
     )
-    if o.quantization == "int8" and not ops.multiplies_int8:
+    if options.quantization == "int8" and not ops.multiplies_int8:
         raise LoadError(f"--quantization int8 needs the CPU's native kernels, not {ops.name}. Leave it out.")
     return ops
 
 
 class Runner:
-    """With `peers`, all ranks build theirs at the same time, and then make the same calls."""
+    """Loads a model and runs it. With `peers`, all ranks build a Runner at once, and make the same calls."""
 
     @memory_errors()
     def __init__(self, task: Task, config: ModelConfig, peers: Peers | None) -> None:
@@ -59,30 +66,35 @@ class Runner:
         self.ops = ops = _open_ops(options, rank)
         self._group = group = peers.join(task, ops, config) if peers else None
         shard = Shard(rank, options.tp_size, group.all_reduce, group.gather) if group else Shard()
-        parts = Parts(ops, shard, int8=options.quantization == "int8")
-        self._model = Decoder(parts, config)
+        ctx = BuildContext(ops, config, shard, INT8 if options.quantization == "int8" else FLOAT)
+        self._model = Decoder(ctx)
+        # The context length at which a token's attention takes as much arithmetic as its matmuls.
         self.reach = self._model.reach
-        windows = (layer.heads for layer in parts.attention if layer.heads.window)
-        self.window = next((Window(heads.window, heads.chunked) for heads in windows), None)
+        self.window = next((layer.spec.window for layer in ctx.attention if layer.spec.window), None)
 
         self.prefill_tokens = task.prefill_tokens or ops.prefill_tokens
         tokens = self.prefill_tokens + task.sequences
-        sizes = pool_sizes(parts, options, tokens * self._model.activations, self.prefill_tokens)
-        if peers:  # No rank loads before all have seen how much memory is free.
+        sizes = pool_sizes(ctx, options, tokens * self._model.activations, self.prefill_tokens)
+        # This also waits for all ranks, so none loads weights before all have measured the free memory.
+        if peers:
             sizes = peers.least(sizes)
 
         dummy = options.load_format == "dummy"
         self.files = [] if dummy else fetch_weights(task.model, task.folder)
         weights = DummyWeights(ops.device) if dummy else Safetensors(self.files)
-        for layer in track(parts.loadable, "Loading weights", console=Console(stderr=True), disable=rank > 0):
+        for layer in track(ctx.loadable, "Loading weights", console=Console(stderr=True), disable=rank > 0):
             layer.load(weights)
-        self.pools = Pools(parts, sizes)
-        if peers:  # A download may take longer than a collective will wait.
+        self.pools = Pools(ctx, sizes)
+        if peers:  # Wait for all ranks here, because a download may take longer than a collective's timeout.
             peers.exchange({})
-        self._forward = ops.compile(self._model.forward, min(tokens, sizes["full"]), task.sequences)
+        self._forward = ops.compile(self._model.forward, min(tokens, sizes[FULL_POOL]), task.sequences)
 
     def forward(self, batch: Batch, sampled: Tensor | None = None) -> Tensor:  # [outputs, hidden]
-        """Negative token ids need the last step's `sampled` tokens. A follower gives room for them."""
+        """Run a step, and return its last hidden states.
+
+        Negative token ids are placeholders for the last step's `sampled` tokens. On ranks other than 0,
+        `sampled` is a buffer that receives them from rank 0.
+        """
         if self._group:
             rows_of = self._model.embedding.rows_of
             batch = replace(batch, token_ids=rows_of(batch.token_ids))

@@ -1,1 +1,1 @@
-"""Checkpoints, and the models that they describe, written once against ops/."""
+"""Reads checkpoints, and builds the models that they describe from the operations in ops/."""

@@ -14,13 +14,14 @@ from radixserve.models.quantization import read_quantization
 
 
 def transformers_config(folder: Path) -> Any:
-    """transformers knows each family's defaults, and both spellings of the RoPE settings."""
+    """transformers' config, which fills in a family's defaults and reads both spellings of RoPE's settings."""
     raw = read_json(folder / "config.json")
     with load_errors(f"{folder / 'config.json'} is invalid"):
         return AutoConfig.for_model(raw.pop("model_type", "(none)"), **raw)
 
 
 def load_config(folder: Path) -> ModelConfig:
+    """Describe a folder's model, by its family's function. Raises LoadError if the model cannot run."""
     raw = read_json(folder / "config.json")
     architecture = str((raw.get("architectures") or ["A model with no architectures field"])[0])
     if architecture not in FAMILIES:
@@ -36,13 +37,11 @@ def load_config(folder: Path) -> ModelConfig:
 
 
 def _eos_ids(*sources: dict[str, Any]) -> frozenset[int]:
+    """Every token that any of these configs lists as an end of sequence."""
     eos_ids: set[int] = set()
-    for source in sources:
-        listed = source.get("eos_token_id")
-        if listed is None:
-            continue
-        for eos_id in listed if isinstance(listed, list) else [listed]:
-            if not isinstance(eos_id, int):
-                raise LoadError(f"eos_token_id must be a token id or a list of them, not {listed!r}.")
-            eos_ids.add(eos_id)
+    for listed in (source["eos_token_id"] for source in sources if source.get("eos_token_id") is not None):
+        ids = listed if isinstance(listed, list) else [listed]
+        if not all(isinstance(eos_id, int) for eos_id in ids):
+            raise LoadError(f"eos_token_id must be a token id or a list of them, not {listed!r}.")
+        eos_ids.update(ids)
     return frozenset(eos_ids)

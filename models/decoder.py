@@ -1,100 +1,121 @@
-"""The decoder that every family is an instance of."""
-
-from functools import partial
+"""The decoder-only transformer. Every family is this one model, built from another ModelConfig."""
 
 import torch
 from torch import Tensor
 
-from radixserve.models.description import AttentionConfig, BlockConfig, MlpConfig, ModelConfig, RopeConfig
+from radixserve.models.description import (
+    AttentionConfig,
+    BlockConfig,
+    MlpConfig,
+    ModelConfig,
+    Names,
+    RopeConfig,
+)
 from radixserve.models.layers.attention import Attention
+from radixserve.models.layers.context import BuildContext, Indivisible, Shard
 from radixserve.models.layers.delta_net import DeltaNet
-from radixserve.models.layers.mixture import Mixture
+from radixserve.models.layers.linear import Linear
 from radixserve.models.layers.mlp import Mlp
-from radixserve.models.layers.norm import Residual, RMSNorm
-from radixserve.models.layers.parts import Indivisible, Parts, Shard
+from radixserve.models.layers.moe import MoE
+from radixserve.models.layers.norm import RMSNorm
 from radixserve.models.layers.vocabulary import Vocabulary
 from radixserve.models.rope import build_rope
 from radixserve.ops.batch import Batch
+from radixserve.ops.formats import FLOAT
 from radixserve.ops.reference import ReferenceOps
 
 
 class Block:
-    """A mixer, which looks at earlier tokens, and an MLP, which does not."""
+    """One decoder layer: attention or a delta net, and then an MLP or an MoE, each with a residual."""
 
-    mixer: Attention | DeltaNet
-    mlp: Mlp | Mixture
+    attention: Attention | DeltaNet
+    mlp: Mlp | MoE
     rope: RopeConfig | None = None
 
-    def __init__(self, parts: Parts, c: ModelConfig, b: BlockConfig, name: str) -> None:
-        def norm(module: str) -> RMSNorm:
-            return RMSNorm(parts, c, f"{name}.{module}_layernorm", c.hidden)
+    def __init__(self, ctx: BuildContext, config: BlockConfig, names: Names) -> None:
+        def norm(role: str) -> RMSNorm:
+            return RMSNorm(ctx, names[role], ctx.model.hidden)
 
-        self.ops = parts.ops
-        if isinstance(b.mixer, AttentionConfig):
-            self.mixer = Attention(parts, c, b.mixer, f"{name}.self_attn", norm("input"))
-            self.rope = b.mixer.rope
+        self.ops, self.shard = ctx.ops, ctx.shard
+        if isinstance(config.attention, AttentionConfig):
+            self.attention = Attention(ctx, config.attention, names, norm("attention_norm"))
+            self.rope = config.attention.rope
         else:
-            self.mixer = DeltaNet(parts, c, b.mixer, f"{name}.linear_attn", norm("input"))
-        self.add_mixer = Residual(parts, norm("post_attention") if c.post_norms else None)
-        mlp_norm = norm("pre_feedforward" if c.post_norms else "post_attention")
-        if isinstance(b.mlp, MlpConfig):
-            self.mlp = Mlp(parts, c, b.mlp, f"{name}.{b.mlp_name}", mlp_norm)
+            self.attention = DeltaNet(ctx, config.attention, names, norm("attention_norm"))
+        self.attention_post_norm = norm("attention_post_norm") if ctx.model.post_norms else None
+        if isinstance(config.mlp, MlpConfig):
+            self.mlp = Mlp(ctx, config.mlp, names, norm("mlp_norm"))
         else:
-            self.mlp = Mixture(parts, c, b.mlp, f"{name}.{b.mlp_name}", mlp_norm)
-        self.add_mlp = Residual(parts, norm("post_feedforward") if c.post_norms else None)
+            self.mlp = MoE(ctx, config.mlp, names, norm("mlp_norm"))
+        self.mlp_post_norm = norm("mlp_post_norm") if ctx.model.post_norms else None
 
     def __call__(self, x: Tensor, rotary: Tensor | None, batch: Batch, *, last: bool) -> Tensor:
-        # Once the last mixer has stored what it needs of every token, only the output rows matter.
-        mixed = self.mixer(x, rotary, batch, outputs_only=last)
-        x = self.add_mixer(self.ops.take_outputs(x, batch) if last else x, partial(self.mixer.output, mixed))
-        return self.add_mlp(x, partial(self.mlp, x))
+        """Takes and returns [tokens, hidden], except that the `last` block returns [outputs, hidden]."""
+        # Once the last layer has written every token to its cache, only rows that need logits still matter.
+        attended = self.attention(x, rotary, batch, outputs_only=last)
+        residual = self.ops.take_outputs(x, batch) if last else x
+        x = self._add(residual, self.attention.output, attended, self.attention_post_norm)
+        return self._add(x, self.mlp, x, self.mlp_post_norm)
+
+    def _add(self, residual: Tensor, layer: Linear | Mlp | MoE, x: Tensor, norm: RMSNorm | None) -> Tensor:
+        """residual + layer(x), or residual + norm(layer(x)). The ranks' partial results are summed."""
+        # The layer's last matmul adds the residual for free. Only rank 0 does so, or the all-reduce would
+        # count the residual once for each rank.
+        y = layer(x, residual=residual if self.shard.rank == 0 and not norm else None)
+        if self.shard.all_reduce:
+            self.ops.call(self.shard.all_reduce, y)
+        return self.ops.add_normed(y, norm.packed, residual) if norm else y
 
 
 class Decoder:
-    """Building one reads and allocates no weights: load `parts.loadable` for that."""
+    """One rank's shard of a model. It has no weights until each layer of `ctx.loadable` has been loaded."""
 
-    def __init__(self, parts: Parts, c: ModelConfig) -> None:
-        self.ops = ops = parts.ops
-        table = "model.embed_tokens"
-        self.embedding = Vocabulary(parts, c, table, exact=True)
-        # Gemma was trained with this factor rounded as its weights are.
-        self.embedding_scale = torch.tensor(c.embedding_scale, dtype=ops.dtype).item()
-        before = parts.multiplied
-        self.blocks = [Block(parts, c, b, f"model.layers.{i}") for i, b in enumerate(c.blocks)]
-        a_key = sum(2 * a.heads.queries * a.heads.dim for a in parts.attention if not a.heads.window)
-        # The position at which a token's attention takes as much arithmetic as its products.
-        self.reach = (parts.multiplied - before) / max(a_key, 1)
-        self.norm = RMSNorm(parts, c, "model.norm", c.hidden)
-        head = table if c.tied else "lm_head"
-        self.head = self.embedding if c.tied and not parts.int8 else Vocabulary(parts, c, head)
-        self.ropes = {block.rope: build_rope(block.rope, ops.device) for block in self.blocks if block.rope}
-        widest = max(max(block.mixer.activations, block.mlp.activations) for block in self.blocks)
-        self.activations = widest + 4 * c.hidden  # numbers alive at once, for each token
+    def __init__(self, ctx: BuildContext) -> None:
+        self.ops, model, names = ctx.ops, ctx.model, ctx.model.tensors.resolve()
+        self.embedding = Vocabulary(ctx, names["embedding"], FLOAT)
+        # Gemma was trained with this factor rounded to the precision of its weights.
+        self.embedding_scale = torch.tensor(model.embedding_scale, dtype=ctx.ops.dtype).item()
+        embedding_params = ctx.active_params
+        self.blocks = [Block(ctx, b, model.tensors.resolve(i)) for i, b in enumerate(model.blocks)]
+        per_key = sum(2 * a.spec.num_heads * a.spec.head_dim for a in ctx.attention if not a.spec.window)
+        # The context length at which a token's attention takes as much arithmetic as its matmuls.
+        self.reach = (ctx.active_params - embedding_params) / max(per_key, 1)
+        self.norm = RMSNorm(ctx, names["final_norm"], model.hidden)
+        # The embedding is never rounded to int8, so a tied head that is rounded needs a copy of its own.
+        shared, head = model.tied and ctx.float_format is FLOAT, "embedding" if model.tied else "lm_head"
+        self.head = self.embedding if shared else Vocabulary(ctx, names[head], ctx.float_format)
+        self.ropes = {b.rope: build_rope(b.rope, ctx.ops.device) for b in self.blocks if b.rope}
+        widest = max(max(block.attention.activations, block.mlp.activations) for block in self.blocks)
+        # The most numbers that a forward pass holds at once, for each token.
+        self.activations = widest + 4 * model.hidden
 
     def forward(self, batch: Batch) -> Tensor:  # [outputs, hidden]
-        """A shard takes token ids as `embedding.rows_of` gives them."""
+        """The last hidden states. With several ranks, the token ids must come from `embedding.rows_of`."""
         x = self.embedding.embed(batch, self.embedding_scale)
         rotary = {key: self.ops.rotary(r.frequencies, batch, r.scale) for key, r in self.ropes.items()}
         for block in self.blocks:
             x = block(x, rotary[block.rope] if block.rope else None, batch, last=block is self.blocks[-1])
         return x
 
-    def logits(self, hidden: Tensor) -> Tensor:  # [rows, vocab]
+    def logits(self, hidden: Tensor) -> Tensor:  # [rows, hidden] to [rows, vocab]
         return self.head.logits(hidden, self.norm)
 
 
-def check_divides(c: ModelConfig, size: int) -> None:
-    """Refuses a number of ranks that the model cannot be split among, and names those that it can."""
+def check_divides(model: ModelConfig, size: int) -> None:
+    """Refuse a number of ranks that the model cannot be split among, and name the numbers that work."""
     ops = ReferenceOps(torch.device("cpu"), torch.bfloat16)
 
     def fault(size: int) -> Indivisible | None:
-        try:  # Heads are split evenly, so if any rank starts inside a quantized group, the second does.
-            Decoder(Parts(ops, Shard(min(1, size - 1), size)), c)
+        # Heads are split evenly, so if any rank would start inside a quantization group, rank 1 would.
+        try:
+            Decoder(BuildContext(ops, model, Shard(min(1, size - 1), size)))
         except Indivisible as error:
             return error
         return None
 
     if error := fault(size):
-        most = min(block.mixer.queries for block in c.blocks if isinstance(block.mixer, AttentionConfig))
+        most = min(
+            b.attention.spec.num_heads for b in model.blocks if isinstance(b.attention, AttentionConfig)
+        )
         sizes = ", ".join(str(each) for each in range(1, most + 1) if not fault(each))
         raise Indivisible(f"--tp-size {size} does not divide this model. {error} These sizes do: {sizes}.")

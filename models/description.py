@@ -1,88 +1,100 @@
-"""What a model is made of, as plain data. Imports no torch."""
+"""What a family says about a model, as plain data: its layers, and where its checkpoints keep each weight.
 
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+Sizes are those of the whole model, before tensor parallelism splits it. This file imports no torch.
+"""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 from radixserve.models.quantization import Quantization
+from radixserve.ops.specs import Activation, AttentionSpec, DeltaNetSpec, Routing
 
-if TYPE_CHECKING:
-    from radixserve.ops.specs import Activation
+Names = dict[str, str]  # a name in the checkpoint for each role, such as "q" or "mlp_down"
+
+
+@dataclass(frozen=True)
+class TensorTable:
+    """Maps a checkpoint's names and layouts onto the shared layers. families/llama.py has the usual one.
+
+    Layers ask for weights by role, and add ".weight" or ".bias" to the name of a module. A name may
+    contain {index} for the layer's number, {expert} for an expert's, and any role that is listed before it.
+    """
+
+    names: Names = field(hash=False)
+    # A norm multiplies by its stored weight plus this.
+    norm_offset: float = 0
+    # Whether q and k are stored for a RoPE that pairs dimension 2i with 2i + 1, and not i with i + dim / 2.
+    adjacent_rope_pairs: bool = False
+    # Whether fused experts are stored as [experts, inputs, outputs], and not [experts, outputs, inputs].
+    experts_transposed: bool = False
+    # Whether the gate and up rows of fused experts alternate, rather than all gate rows coming first.
+    experts_interleaved: bool = False
+    # Whether a delta net has the two projections "delta_qkvz" and "delta_ba", whose rows are grouped by key
+    # head. Otherwise it has "delta_qkv", "delta_z", "delta_b" and "delta_a", with one part after another.
+    delta_grouped: bool = False
+
+    def extended(self, names: Names, **layouts: Any) -> "TensorTable":
+        """A copy of this table, with some names and layouts added or replaced."""
+        return replace(self, names=self.names | names, **layouts)
+
+    def resolve(self, index: int = 0) -> Names:
+        """The full names for the layer at `index`. Only {expert} is left to fill in."""
+        resolved = {"index": str(index), "expert": "{expert}"}
+        for role, name in self.names.items():
+            resolved[role] = name.format_map(resolved)
+        return resolved
 
 
 @dataclass(frozen=True)
 class RopeConfig:
-    dims: int  # of a head that rotate, from its start
+    dims: int  # how many of a head's dimensions rotate, counted from its first
     settings: dict[str, Any] = field(hash=False)  # as in config.json's rope_parameters
 
 
 @dataclass(frozen=True)
 class AttentionConfig:
-    """The fields from `window` on are those of `Heads`."""
+    """An attention layer: the operation itself, and the weights and the RoPE around it."""
 
-    queries: int
-    keys: int
-    dim: int
+    spec: AttentionSpec
     rope: RopeConfig | None
-    adjacent_pairs: bool = False  # whether RoPE pairs dimension 2i with 2i + 1, and not i with i + dim / 2
     qkv_bias: bool = False
     output_bias: bool = False
-    head_norms: Literal["learned", "weightless"] | None = None  # on each query and key
+    qk_norm: Literal["learned", "weightless"] | None = None  # an RMSNorm of each query head and key head
     sinks: bool = False
-    window: int = 0
-    chunked: bool = False
-    scale: float = 0
-    gated: bool = False
-    growth: float = 0
-    growth_period: int = 1
-
-
-@dataclass(frozen=True)
-class DeltaConfig:
-    keys: int
-    values: int
-    key_dim: int
-    value_dim: int
-    taps: int
-    grouped: bool  # whether the checkpoint's input projections are laid out by key head
 
 
 @dataclass(frozen=True)
 class MlpConfig:
-    width: int
-    activation: "Activation" = "silu"
+    width: int  # the intermediate size
+    activation: Activation = "silu"
     bias: bool = False
 
 
 @dataclass(frozen=True)
-class MixtureConfig:
-    count: int
-    chosen: int
-    weighting: Literal["softmax", "renormalised", "sigmoid"]
-    expert: MlpConfig  # If it has biases, so has the router.
-    shared: MlpConfig | None = None
-    shared_gate: bool = False
-    router: str = "gate"  # its name in the checkpoint
-    transposed: bool = False  # whether fused 16-bit experts are stored as [experts, inputs, outputs]
-    interleaved: bool = False  # whether fused experts' gates and values alternate
+class MoEConfig(Routing):
+    expert: MlpConfig  # If the experts have biases, so has the router.
+    shared: MlpConfig | None = None  # an expert that every token goes through
+    shared_gate: bool = False  # whether a sigmoid gate scales the shared expert's result
 
 
 @dataclass(frozen=True)
 class BlockConfig:
-    mixer: AttentionConfig | DeltaConfig
-    mlp: MlpConfig | MixtureConfig
-    mlp_name: str = "mlp"
+    """One decoder layer. A gated delta net, which is linear attention, may take attention's place."""
+
+    attention: AttentionConfig | DeltaNetSpec
+    mlp: MlpConfig | MoEConfig
 
 
 @dataclass(frozen=True)
 class ModelConfig:
     blocks: list[BlockConfig]
+    tensors: TensorTable
     hidden: int
     vocab: int
-    context: int
-    eps: float
-    norm_offset: float = 0  # added to norms' weights
-    post_norms: bool = False  # whether each branch's result is normed too
+    context: int  # the most tokens in a sequence
+    eps: float  # of every RMSNorm
+    post_norms: bool = False  # whether the results of attention and of the MLP are normed too
     embedding_scale: float = 1
-    tied: bool = False
+    tied: bool = False  # whether the output head has the embedding's weights
     eos_ids: frozenset[int] = frozenset()
     quantization: Quantization = field(default_factory=Quantization)

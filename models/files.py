@@ -15,7 +15,7 @@ LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
 def fetch_metadata(model: str) -> Path:
-    """The folder with a model's configs and tokenizer."""
+    """The folder with a model's configs and tokenizer. For a hub id, this downloads them without the weights."""
     folder = _fetch(model, METADATA)
     if not (folder / "config.json").is_file():
         raise LoadError(f"{model} has no config.json. Give a model in the Hugging Face layout.")
@@ -23,12 +23,14 @@ def fetch_metadata(model: str) -> Path:
 
 
 def fetch_weights(model: str, metadata: Path) -> list[Path]:
-    """The safetensors files that the model needs, and no other format's copy of them."""
+    """The paths of the model's safetensors files. For a hub id, this downloads those files and no others."""
     index = read_json(metadata / WEIGHTS_INDEX).get("weight_map") or {}
     if not isinstance(index, dict) or not all(isinstance(name, str) for name in index.values()):
         raise LoadError(f"weight_map in {metadata / WEIGHTS_INDEX} must give each tensor's file by name.")
     names = sorted(set(index.values())) or [WEIGHTS]
-    folder = _fetch(model, names, revision=metadata.name)  # The hub may have moved on since.
+    # A hub snapshot's folder is named for its commit. Asking for that commit keeps the weights in step with
+    # the metadata, even if the repository has changed since.
+    folder = _fetch(model, names, revision=metadata.name)
     if missing := [name for name in names if not (folder / name).is_file()]:
         if not index and any(folder.glob("model*-of-*.safetensors")):
             raise LoadError(f"{model} has shards, but lacks {WEIGHTS_INDEX}, which lists them. Download it.")
@@ -42,7 +44,7 @@ def fetch_weights(model: str, metadata: Path) -> list[Path]:
 
 
 def refuse_pointer(file: Path) -> None:
-    """A clone made without Git LFS has a few lines of text in place of each large file."""
+    """Refuse a Git LFS pointer: the few lines that a clone without Git LFS has in place of a large file."""
     with load_errors(f"Cannot read {file}"), file.open("rb") as content:
         start = content.read(len(LFS_POINTER))
     if start == LFS_POINTER:
@@ -53,13 +55,14 @@ def refuse_pointer(file: Path) -> None:
 
 
 def read_text(file: Path) -> str:
+    """A UTF-8 file's text, without any byte-order mark."""
     refuse_pointer(file)
     with load_errors(f"{file} is not in UTF-8, or was not downloaded whole"):
         return file.read_text("utf-8-sig")
 
 
 def read_json(file: Path) -> dict[str, Any]:
-    """A file's object, or an empty one if there is no such file."""
+    """The JSON object in a file, or an empty one if there is no such file."""
     if not file.exists():
         return {}
     refuse_pointer(file)
@@ -71,7 +74,7 @@ def read_json(file: Path) -> dict[str, Any]:
 
 
 def text_name(name: str) -> str:
-    """A tensor's or module's name as it would be in a model that has no vision tower."""
+    """The name that a tensor or a module would have if the model had no vision tower."""
     return name.replace("language_model.", "", 1)
 
 

@@ -1,4 +1,4 @@
-"""RoPE's frequencies."""
+"""The frequencies of rotary position embeddings (RoPE), with linear, Llama 3 and YaRN scaling."""
 
 import math
 from typing import Any, NamedTuple
@@ -11,8 +11,8 @@ from radixserve.models.description import RopeConfig
 
 
 class Rope(NamedTuple):
-    frequencies: Tensor  # radians a position, for each pair of dimensions
-    scale: float = 1  # of cosines and sines
+    frequencies: Tensor  # [dims / 2]: radians per position, for each pair of dimensions
+    scale: float = 1  # multiplies the cosines and the sines
 
 
 def build_rope(config: RopeConfig, device: torch.device) -> Rope:
@@ -24,7 +24,10 @@ def build_rope(config: RopeConfig, device: torch.device) -> Rope:
 
 
 def _scaled(rope: dict[str, Any], dims: int) -> Rope:
-    """The scalings slow long waves by their factor, keep short ones, and blend those between."""
+    """The frequencies after scaling.
+
+    Llama 3 and YaRN divide low frequencies by the factor, keep high ones, and blend those between.
+    """
     frequencies: Tensor = 1 / rope["rope_theta"] ** (torch.arange(0, dims, 2).float() / dims)
     match rope.get("rope_type", "default"):
         case "default":
@@ -43,7 +46,11 @@ def _scaled(rope: dict[str, Any], dims: int) -> Rope:
 
 
 def _yarn_ramp(rope: dict[str, Any], dims: int) -> Tensor:
-    """From 0 at the pair that turns beta_fast times in the original context, to 1 at beta_slow's."""
+    """How far YaRN scales each pair of dimensions, from 0 to 1.
+
+    The ramp starts at the pair that turns beta_fast times within the original context, and ends at the pair
+    that turns beta_slow times.
+    """
     circles = rope["original_max_position_embeddings"] / (2 * math.pi)
     first, last = (
         dims / 2 * math.log(circles / turns, rope["rope_theta"])
@@ -56,6 +63,7 @@ def _yarn_ramp(rope: dict[str, Any], dims: int) -> Tensor:
 
 
 def _yarn_scale(rope: dict[str, Any]) -> float:
+    """YaRN's attention factor."""
     if rope.get("attention_factor") is not None:
         return float(rope["attention_factor"])
     rise, above, below = (

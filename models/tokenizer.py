@@ -17,10 +17,10 @@ TEMPLATES = "additional_chat_templates"
 
 
 def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
-    """transformers' fast tokenizer.
+    """Load transformers' fast tokenizer.
 
-    transformers reads files as plain UTF-8, so a byte-order mark would fail its JSON, and in a template
-    become part of each prompt. It is shown clean copies.
+    transformers reads files as plain UTF-8. A byte-order mark would fail its JSON parser, and in a chat
+    template would become part of every prompt. So transformers is given clean copies of the files.
     """
     vocabulary = next((file for name in VOCABULARIES if (file := folder / name).is_file()), None)
     if not vocabulary:
@@ -33,13 +33,15 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
         try:
             return AutoTokenizer.from_pretrained(clean, config=config, trust_remote_code=trust_remote_code)
         except Exception:
-            # transformers does not say which file it failed on, and this one is too large to check always.
+            # transformers does not say which file it failed on. The vocabulary is too large to parse at every
+            # start, so it is checked only here.
             if vocabulary.suffix == ".json":
                 read_json(vocabulary)
             raise
 
 
 def _mirror(folder: Path, clean: Path) -> None:
+    """Fill `clean` with copies of the folder's text files without byte-order marks, and links to the rest."""
     clean.mkdir()
     for file in folder.iterdir():
         copy = clean / file.name

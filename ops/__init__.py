@@ -1,1 +1,1 @@
-"""The few operations that models are written against, and their implementations."""
+"""The operations that models are written against (base.py), and their back ends: reference, CPU and CUDA."""

@@ -1,4 +1,4 @@
-"""The interface between models and devices."""
+"""The interface between models and back ends."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -8,127 +8,130 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from radixserve.ops import host
 from radixserve.ops.batch import Batch, Ints, Sampling
-from radixserve.ops.logits_processing import LogitsProcessorBatch, edited
-from radixserve.ops.specs import Activation, DeltaHeads, DeltaWeights, Experts, Heads, Norm, Packed, Quantized
+from radixserve.ops.formats import FLOAT, Matrix, Packer
+from radixserve.ops.logits_processing import LogitsProcessorBatch, process_on_host
+from radixserve.ops.specs import Activation, AttentionSpec, DeltaNetSpec, DeltaWeights, Experts, Norm, Packed
 
 Forward = Callable[[Batch], Tensor]
 
 
 class Logprobs(NamedTuple):
-    chosen: Tensor  # [rows]
+    chosen: Tensor  # [rows]: of the token that was asked about
     top_ids: Tensor  # [rows, top], likeliest first
     top_values: Tensor  # [rows, top]
 
 
 class Ops(ABC):
-    """Operations on activations of [rows, width], in a precision of the device's choice."""
+    """A back end. Its operations take activations of [rows, width], in a precision of its own choice."""
 
     name: str
-    numerics: str  # what decides the last bits of its results
-    exact = False  # whether those are the same in any batch
+    numerics: str  # names whatever decides the last bits of results; part of the tiers' fingerprint
+    exact = False  # whether a row's result has the same bits in any batch
     device: torch.device
-    dtype: torch.dtype  # of weights and slots
+    dtype: torch.dtype  # of the weights and the KV cache
     asynchronous = False  # whether operations return before they are done
-    multiplies_int8 = False
-    prefill_tokens = 256  # in a step: enough to reach full speed, and no more, since streams wait for them
-    transfer_bytes = 64 << 20  # loaded from a tier in a step
-    logit_rows = 96  # held at once: enough to hide reading the head
+    multiplies_int8 = False  # whether it has kernels for --quantization int8
+    # The default number of prompt tokens in a step: enough to reach full speed, and no more, because decoding
+    # requests wait for the step.
+    prefill_tokens = 256
+    transfer_bytes = 64 << 20  # the most to load from the tiers in one step
+    logit_rows = 96  # rows of logits computed at once: enough to spread the cost of reading the head
+    _packer: Packer
 
-    @abstractmethod
     def free_memory(self) -> int:
         """Bytes that can still be allocated on the device."""
+        if self.device.type == "cpu":
+            return host.free_memory()
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(self.device)[0]
 
     def pool_bytes(self, free: int, activations: int) -> int:
-        """What pools take by default, of the bytes `free` after loading. A step holds so many numbers."""
+        """The bytes that the pools take by default, out of the `free` bytes that the weights leave.
+
+        `activations` is how many numbers the largest step holds at once.
+        """
         return free // 2
 
-    @abstractmethod
     def pack(
         self,
-        weight: Tensor | Quantized,
+        weight: Matrix | Tensor,
         bias: Tensor | None = None,
         *,
         gated: bool = False,
         activation: Activation = "silu",
     ) -> Packed:
-        """Copy a weight of [outputs, inputs] to the device. If gated, its first half is the gates.
+        """Copy a weight of [outputs, inputs] to the device. If `gated`, its first half of rows are the gates.
 
-        Experts' weights and biases have one more axis in front. A quantized weight keeps its size.
+        The weights and biases of experts have one more axis in front.
         """
+        matrix = weight if isinstance(weight, Matrix) else FLOAT.from_floats(weight)
+        data, scales = matrix.format.pack(self._packer, matrix, gated)
+        bias = None if bias is None else self._packer.bias(bias, gated)
+        outputs, inputs = matrix.shape[-2] // (1 + gated), matrix.shape[-1]
+        return Packed(data, bias, inputs, outputs, gated, activation, matrix.format, scales)
 
-    def pack_int8(
-        self,
-        weight: Tensor,
-        bias: Tensor | None = None,
-        *,
-        gated: bool = False,
-        activation: Activation = "silu",
-    ) -> Packed:
-        """As `pack`, but rounded to 8 bits, and so are the rows it multiplies. Only if `multiplies_int8`."""
-        raise NotImplementedError
+    def slot_bytes(self, spec: AttentionSpec) -> int:
+        """The size of one token's keys and values in one layer."""
+        return 2 * spec.num_kv_heads * spec.head_dim * self.dtype.itemsize
 
-    def slot_bytes(self, heads: Heads) -> int:
-        """The size of one slot in one layer."""
-        return 2 * heads.keys * heads.dim * self.dtype.itemsize
+    def allocate_slots(self, spec: AttentionSpec, count: int) -> Tensor:
+        """One layer's KV cache, with `count` slots. Only this back end knows its layout."""
+        return torch.empty(count, 2, spec.num_kv_heads, spec.head_dim, device=self.device, dtype=self.dtype)
 
-    def allocate_slots(self, heads: Heads, count: int) -> Tensor:
-        """One layer's keys and values."""
-        return torch.empty(count, 2, heads.keys, heads.dim, device=self.device, dtype=self.dtype)
+    def allocate_states(self, spec: DeltaNetSpec, count: int) -> Tensor:
+        """One layer's state cache, as [count, state_size]. Only this back end knows a row's layout."""
+        return torch.empty(count, spec.state_size, device=self.device, dtype=torch.float32)
 
-    def copy_slots(self, store: Tensor, source: Tensor, target: Tensor) -> None:
-        """Copy slots within one layer's store."""
-        store[target] = store[source]
+    def copy_state(self, state_caches: Tensor, source: int, target: int) -> None:
+        """Copy one state to another in every layer. `state_caches` is [layers, states, state_size]."""
+        state_caches[:, target] = state_caches[:, source]
 
-    def allocate_states(self, heads: DeltaHeads, count: int) -> Tensor:
-        """One layer's states, a row each, laid out as delta_net likes."""
-        return torch.empty(count, heads.state_size, device=self.device, dtype=torch.float32)
+    def read_slots(self, caches: Sequence[Tensor], slots: Ints) -> Tensor:
+        """Copy slots or states of several layers to the host, as [slots, layers, bytes].
 
-    def copy_state(self, stores: Tensor, source: int, target: int) -> None:
-        """Copy a state in each of the stores, which are [layers, states, size]."""
-        stores[:, target] = stores[:, source]
-
-    def read_slots(self, stores: Sequence[Tensor], slots: Ints) -> Tensor:
-        """The bytes of slots or states, as [slots, stores, bytes] on the host. As `download`, for waiting."""
+        As with `download`, the copy is valid only once a later fence has been waited for.
+        """
         index = self.upload(slots)
-        return self.download(torch.stack([store[index] for store in stores], 1).flatten(2).view(torch.uint8))
+        return self.download(torch.stack([cache[index] for cache in caches], 1).flatten(2).view(torch.uint8))
 
-    def write_slots(self, stores: Sequence[Tensor], slots: Ints, data: Tensor) -> None:
-        """Put back bytes that `read_slots` gave, and that have been through `stage`."""
+    def write_slots(self, caches: Sequence[Tensor], slots: Ints, data: Tensor) -> None:
+        """Write back bytes that `read_slots` gave, and that have been through `stage`."""
         index, data = self.upload(slots), data.to(self.device, non_blocking=True)
-        rows = data.view(stores[0].dtype).view(len(slots), len(stores), *stores[0].shape[1:])
-        for layer, store in enumerate(stores):
-            store[index] = rows[:, layer]
+        rows = data.view(caches[0].dtype).view(len(slots), len(caches), *caches[0].shape[1:])
+        for layer, cache in enumerate(caches):
+            cache[index] = rows[:, layer]
 
     def stage(self, data: Tensor) -> Tensor:
-        """The same bytes, where the device can fetch them without the host's waiting. For any thread."""
+        """Copy bytes to where the device can fetch them asynchronously. Any thread may call this."""
         return data
 
     @abstractmethod
     def embed(self, table: Packed, batch: Batch, scale: float = 1) -> Tensor:
-        """Each token's row of the table, which is not quantized, times `scale`."""
+        """Each token's row of an unquantized table, times `scale`, as [tokens, hidden]."""
 
     @abstractmethod
     def rotary(self, frequencies: Tensor, batch: Batch, scale: float = 1) -> Tensor:
-        """Each token's cosines, then its sines, times `scale`."""
+        """RoPE's cosines and then its sines for each token, times `scale`, as [tokens, 2 * pairs]."""
 
     @abstractmethod
     def linear(
         self, x: Tensor, weight: Packed, *, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
-        """residual + norm(x) @ weight + bias. A gated weight joins its halves by its activation.
+        """residual + norm(x) @ weight.T + bias, from [rows, inputs] to [rows, outputs].
 
-        The result may take the residual's memory.
+        A gated weight joins its two halves by its activation. The result may reuse the residual's memory.
         """
 
     @abstractmethod
     def add_normed(self, x: Tensor, norm: Norm, residual: Tensor) -> Tensor:
-        """residual + norm(x). The result may take the residual's memory."""
+        """residual + norm(x), all [rows, width]. The result may reuse the residual's memory."""
 
     @abstractmethod
     def experts(
         self,
-        x: Tensor,
+        x: Tensor,  # [tokens, hidden]
         logits: Tensor,  # [tokens, experts], and one more column if the shared expert has a gate
         experts: Experts,
         *,
@@ -136,60 +139,60 @@ class Ops(ABC):
         shared: Tensor | None = None,  # the shared expert's result, to be scaled by sigmoid(its gate)
         residual: Tensor | None = None,
     ) -> Tensor:
-        """residual + shared + the weighted results of each token's chosen experts on norm(x).
+        """An MoE layer: residual + shared + the weighted results of each token's top_k experts on norm(x).
 
-        Of experts that tie, the first is chosen. The result may take the residual's memory.
+        Where logits tie, the lower-numbered expert wins. The result may reuse the residual's memory.
         """
 
     @abstractmethod
     def delta_net(
         self,
-        qkvz: Tensor,  # [tokens, heads.channels + values * value_dim]: all q, all k, all v, all z
-        ba: Tensor,  # [tokens, 2 * values]: all b, all a
-        heads: DeltaHeads,
+        qkvz: Tensor,  # [tokens, channels + num_v_heads * value_dim]: all q, all k, all v, all z
+        ba: Tensor,  # [tokens, 2 * num_v_heads]: all b, all a
+        spec: DeltaNetSpec,
         weights: DeltaWeights,
-        store: Tensor,
+        state_cache: Tensor,
         batch: Batch,
-    ) -> Tensor:  # [tokens, values * value_dim]
-        """A gated delta net, from its convolution to its gated norm. It advances `batch.states`."""
+    ) -> Tensor:  # [tokens, num_v_heads * value_dim]
+        """A gated delta net, from its convolution to its gated norm. It updates `batch.states`' states."""
 
     @abstractmethod
     def attention(
         self,
-        qkv: Tensor,  # [tokens, (queries + 2 * keys) * dim], and if gated, queries * dim gates
-        rotary: Tensor | None,
-        heads: Heads,
-        store: Tensor,
+        qkv: Tensor,  # [tokens, spec.qkv_width]: all q, all k, all v, and then any gates
+        rotary: Tensor | None,  # [tokens, 2 * pairs], from `rotary`
+        spec: AttentionSpec,
+        kv_cache: Tensor,
         batch: Batch,
         *,
         query_norm: Norm | None = None,
         key_norm: Norm | None = None,
-        sinks: Tensor | None = None,  # [queries] float32 logits, in the softmax's denominator alone
-        outputs_only: bool = False,
-    ) -> Tensor:
-        """Norm and rotate, write all keys and values to their slots, and attend causally.
+        sinks: Tensor | None = None,  # [num_heads] float32 logits that join only the softmax's denominator
+        outputs_only: bool = False,  # whether to return only the rows of `batch.outputs`
+    ) -> Tensor:  # [tokens or outputs, num_heads * head_dim]
+        """Norm q and k, apply RoPE, write every token's k and v to the KV cache, and attend causally.
 
-        A slot that lies before the window of each of its sequence's queries may be -1, and is never read.
+        A slot that lies before the windows of all its sequence's queries may be -1, and is never read.
         """
 
     @abstractmethod
     def take_outputs(self, x: Tensor, batch: Batch) -> Tensor:
-        """The rows of `batch.outputs`."""
+        """The rows of x that `batch.outputs` lists: from [tokens, width] to [outputs, width]."""
 
-    def process_logits(self, logits: Tensor, edits: LogitsProcessorBatch) -> Tensor:  # [edits.rows, vocab]
-        """Edited copies of some rows, in float32."""
-        return torch.from_numpy(edited(logits.cpu().numpy(), edits)).to(self.device)
+    def process_logits(self, logits: Tensor, processors: LogitsProcessorBatch) -> Tensor:
+        """Processed float32 copies of the logits' rows that `processors` lists, as [rows, vocab]."""
+        return torch.from_numpy(process_on_host(logits.cpu().numpy(), processors)).to(self.device)
 
     @abstractmethod
     def sample(self, logits: Tensor, sampling: Sampling) -> Tensor:
-        """An int32 token for each row. Tokens that tie with the last one kept are kept too.
+        """An int32 token for each row of [rows, vocab]. A filter keeps all tokens that tie with its last.
 
-        A row that has NaN or +inf, or nothing but -inf, gets a token with such a logit. So that one logit,
-        or its log-probability, tells whether the row is sound.
+        A row with NaN or +inf, or with nothing but -inf, gets a token whose logit is not finite. The sampled
+        token's logit or log-probability therefore tells whether the whole row is usable.
         """
 
     def logprobs(self, logits: Tensor, tokens: Tensor, top: int) -> Logprobs:
-        """The log-softmax at `tokens`, and its `top` highest values."""
+        """The log-probabilities of `tokens`, one for each row, and the `top` highest of each row."""
         values = logits.log_softmax(dim=-1, dtype=torch.float32)
         best = values.topk(top)
         return Logprobs(values.gather(1, tokens.long()[:, None])[:, 0], best.indices.int(), best.values)
@@ -198,15 +201,15 @@ class Ops(ABC):
         return torch.from_numpy(array).to(self.device)
 
     def download(self, x: Tensor) -> Tensor:
-        """A copy on the host, which holds x's values once a later fence has been waited for."""
+        """Start a copy to the host. It holds x's values once a later fence has been waited for."""
         return x.cpu()
 
     def fence(self) -> Callable[[], None]:
-        """A function that waits for the operations so far, and for none that come later."""
+        """A function that waits for the operations submitted so far, and for no later ones."""
         return lambda: None
 
     def fill_in(self, batch: Batch, sampled: Tensor) -> Batch:
-        """The batch to run next, in which a token id of -1 - r stands for sampled[r]."""
+        """Resolve the placeholders in the batch that runs next: a token id of -1 - r means sampled[r]."""
         token_ids, unknown = batch.token_ids.copy(), batch.token_ids < 0
         token_ids[unknown] = sampled.cpu().numpy()[-1 - token_ids[unknown]]
         return replace(batch, token_ids=token_ids)
@@ -216,8 +219,9 @@ class Ops(ABC):
         function(x)
 
     def compile(self, forward: Forward, max_tokens: int, max_sequences: int) -> Forward:
-        """A faster `forward`, whose result holds until the next call.
+        """A faster `forward`, whose result is valid until the next call.
 
-        `forward` must reach tensors and the batch only through these operations.
+        The back end records the operations and replays them, so `forward` must use tensors and the batch only
+        through these operations.
         """
         return forward

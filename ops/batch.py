@@ -1,6 +1,6 @@
 """What a forward pass reads, as flat arrays."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,15 +11,15 @@ Floats = NDArray[np.float32]
 
 @dataclass(slots=True)
 class SlotTable:
-    """Where one group of layers keeps each sequence's tokens."""
+    """Where each sequence's tokens lie in one pool's KV cache: a block table with blocks of one token."""
 
-    # Sequence s has position p in slots[starts[s] + p], this step's tokens included. What lies between
-    # sequences is undefined, and all of it may change once the step has been submitted.
+    # Position p of sequence s is in slots[starts[s] + p], this step's tokens included. Entries between
+    # sequences are undefined. The whole array may change once the step has been submitted.
     slots: Ints
     starts: Ints  # [sequences]
-    # [sequences] How many leading slots each has in common with the one before. Sequences that share
-    # a prefix are neighbours, so this describes every shared-prefix group, nested ones included.
-    # With windows, it holds wherever both sequences' windows reach.
+    # [sequences] How many leading slots each sequence has in common with the sequence before it. Sequences
+    # that share a prefix are neighbours, so this describes every shared prefix, nested ones included. In the
+    # window pool, slots are in common only where both sequences' windows reach.
     shared: Ints
 
 
@@ -27,10 +27,10 @@ class SlotTable:
 class StateTable:
     """Where recurrent layers keep each sequence's state."""
 
-    # [sequences] Read before its first token and written after its last. A sequence that starts at
-    # position 0 starts from zeros, whatever this holds.
+    # [sequences] The state that is read before a sequence's first token, and written after its last. A
+    # sequence that starts at position 0 starts from zeros, whatever its state holds.
     own: Ints
-    saves: Ints  # [tokens] Where to put a copy of the state as it is after this token, or -1.
+    saves: Ints  # [tokens] The state that gets a copy of the sequence's state after this token, or -1.
 
 
 @dataclass(slots=True)
@@ -39,18 +39,28 @@ class Batch:
 
     token_ids: Ints  # [tokens]
     positions: Ints  # [tokens]
-    sequences: Ints  # [tokens]
-    outputs: Ints  # the tokens whose logits are wanted, ascending
+    sequences: Ints  # [tokens] the number of each token's sequence
+    outputs: Ints  # [outputs] indices of the tokens whose logits are wanted, ascending
     tables: dict[str, SlotTable]  # by pool
     states: StateTable | None = None
 
 
+# What a back end runs the model on while it records or warms up.
+NO_INTS: Ints = np.empty(0, np.int32)
+EMPTY_BATCH = Batch(NO_INTS, NO_INTS, NO_INTS, NO_INTS, {})
+
+
 @dataclass(slots=True)
 class Sampling:
-    """How to choose a token for each row of logits. Filters apply in the order of the fields."""
+    """How to sample each row of logits. Every field is [rows], and filters apply in the fields' order."""
 
-    temperature: Floats  # 0 takes the likeliest token
-    top_k: Ints  # 0 keeps all
-    top_p: Floats
-    min_p: Floats
-    draws: NDArray[np.float64]  # in [0, 1): a point in the kept tokens' distribution, in id order
+    temperature: Floats = field(metadata={"dtype": np.float32})  # 0 takes the likeliest token
+    top_k: Ints = field(metadata={"dtype": np.int32})  # 0 keeps all tokens
+    top_p: Floats = field(metadata={"dtype": np.float32})
+    min_p: Floats = field(metadata={"dtype": np.float32})
+    # Random numbers in [0, 1). Each picks a point in the distribution of the kept tokens, taken in id order.
+    draws: NDArray[np.float64] = field(metadata={"dtype": np.float64})
+
+
+# The kernels take the settings in this order.
+SAMPLING_DTYPES = {setting.name: setting.metadata["dtype"] for setting in fields(Sampling)}

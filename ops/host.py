@@ -1,4 +1,4 @@
-"""How much of this machine the process may use."""
+"""How many cores and how much memory this process may use, within its control groups' limits."""
 
 import math
 import os
@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
-    """This process's control group and its ancestors, under either version of the interface."""
+    """The folders of this process's control group and its ancestors, under cgroup v1 or v2."""
     for line in (root / "proc/self/cgroup").read_text().splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
@@ -17,13 +17,14 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
 
 
 def _words(*files: Path) -> list[str]:
+    """The words in those of the files that exist."""
     return [word for file in files if file.exists() for word in file.read_text().split()]
 
 
 def usable_cores(root: Path = Path("/")) -> int:
     """Physical cores that the process may run on, capped by its CPU quota."""
     cpus = root / "sys/devices/system/cpu"
-    # A second thread on a core adds no arithmetic, and slows the first.
+    # Hyperthreads count once: a second thread on a core adds no arithmetic, and slows the first.
     siblings = {
         tuple(_words(cpus / f"cpu{cpu}/topology/thread_siblings_list")) or cpu
         for cpu in os.sched_getaffinity(0)
@@ -43,7 +44,7 @@ def free_memory(root: Path = Path("/")) -> int:
     for group in _cgroups(root, "memory"):
         limit = _words(group / "memory.max", group / "memory.limit_in_bytes")
         if limit and limit[0].isdigit():
-            # File pages do not count: the kernel drops them before it kills anything.
+            # File pages do not count as used, because the kernel drops them before it kills a process.
             stat = _words(group / "memory.stat")
             used = sum(int(stat[stat.index(key) + 1]) for key in ("anon", "total_rss") if key in stat)
             free = min(free, int(limit[0]) - used)

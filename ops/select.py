@@ -1,11 +1,10 @@
-"""Chooses the implementation for a device."""
+"""Chooses the back end for a device."""
 
 import os
 
 import torch
 
 from radixserve.errors import LoadError
-from radixserve.ops import host
 from radixserve.ops.base import Ops
 from radixserve.ops.reference import ReferenceOps
 
@@ -14,14 +13,15 @@ def select_ops(
     device: str,
     dtype: str,
     kernels: str,
-    threads: int | None,
+    threads: int,
     attention_backend: str = "auto",
     graphs: bool = True,
     gpu: tuple[int, int] | None = None,
 ) -> Ops:
-    """Each device's kernels are imported only when chosen, so that neither needs the other's.
+    """Open a back end. Each is imported only when chosen, so that CUDA and the CPU do not need each other.
 
-    `gpu` is which one to take, of how many that this machine must have. By default it is the current one.
+    `gpu` is the index of the GPU to use, and the number of GPUs that this machine's ranks need. Without it,
+    the current GPU is used.
     """
     if device == "auto":
         device = "cuda" if torch.cuda.is_available() and kernels in ("auto", "reference") else "cpu"
@@ -48,4 +48,4 @@ def select_ops(
         from radixserve.ops.cpu import CpuOps
     except ImportError as error:
         raise LoadError(f"The CPU kernels are not built ({error}). Install with pip.") from error
-    return CpuOps(precision, kernels, threads or host.usable_cores())
+    return CpuOps(precision, kernels, threads)

@@ -1,9 +1,19 @@
-"""What operations are given besides activations: layers' shapes and weights."""
+"""What operations are given besides activations: layers' shapes and weights.
+
+Model descriptions hold the shapes, and are read without torch, so this file imports none at run time.
+"""
+
+from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
-from torch import Tensor
+from radixserve.pools import FULL_POOL, WINDOW_POOL, Positions, Window
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from radixserve.ops.formats import WeightFormat
 
 # How a gated weight joins its gates g and values v:
 #   silu     g * sigmoid(g) * v
@@ -12,111 +22,115 @@ from torch import Tensor
 Activation = Literal["silu", "gelu", "clamped"]
 CLAMP, CLAMPED_SLOPE = 7.0, 1.702
 
-Encoding = Literal["mxfp4", "fp8"]
-GROUP: dict[Encoding, int] = {"mxfp4": 32, "fp8": 128}  # inputs that share a scale
-
 
 @dataclass(frozen=True)
-class Quantized:
-    """A weight of [outputs, inputs], or of [experts, outputs, inputs]. Each row has scales of its own.
+class AttentionSpec:
+    """The shape and the arithmetic of an attention layer."""
 
-    mxfp4: a byte is two E2M1 numbers, the low half first. A scale is a byte s, and means 2 ** (s - 127).
-    fp8: a byte is one E4M3 number. Scales are float32, and a row's last group may be short.
-    """
-
-    encoding: Encoding
-    data: Tensor  # uint8 [..., outputs, bytes]
-    scales: Tensor  # [..., outputs, groups]
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return *self.data.shape[:-1], self.data.shape[-1] * (2 if self.encoding == "mxfp4" else 1)
-
-
-@dataclass(frozen=True)
-class Packed:
-    """A linear layer's weights, in a layout that only the Ops that packed them knows."""
-
-    weight: Tensor
-    bias: Tensor | None
-    inputs: int
-    outputs: int
-    gated: bool
-    activation: Activation = "silu"
-    encoding: Encoding | Literal["int8"] | None = None
-    scales: Tensor | None = None
-
-
-@dataclass(frozen=True)
-class Norm:
-    """An RMSNorm."""
-
-    weight: Tensor  # float32
-    eps: float
-
-
-@dataclass(frozen=True)
-class Heads:
-    """The shape of an attention layer, and the pool whose slot table it follows."""
-
-    queries: int
-    keys: int
-    dim: int
-    pool: str = "full"
-    window: int = 0  # keys that a query sees, its own included; 0 for all
-    chunked: bool = False  # if so, a query at p sees back to p // window * window instead
-    scale: float = 0  # of the scores; 0 for dim ** -0.5
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    window: Window | None = None  # sliding-window or chunked-local attention; None is full attention
+    scale: float = 0  # of the scores; 0 stands for head_dim ** -0.5
     gated: bool = False  # whether the result is scaled by sigmoid(gates)
-    # A query at p is scaled by 1 + growth * ln(1 + (p + 1) // growth_period).
+    # Llama 4's temperature tuning: a query at p is scaled by 1 + growth * ln(1 + (p + 1) // growth_period).
     growth: float = 0
     growth_period: int = 1
 
     @property
+    def pool(self) -> str:
+        """The pool whose slots hold this layer's keys and values."""
+        return WINDOW_POOL if self.window else FULL_POOL
+
+    @property
+    def qkv_width(self) -> int:
+        """The width of a token's queries, keys, values and gates together."""
+        return (self.num_heads * (1 + self.gated) + 2 * self.num_kv_heads) * self.head_dim
+
+    @property
     def score_scale(self) -> float:
-        return self.scale or float(self.dim**-0.5)
+        return self.scale or float(self.head_dim**-0.5)
+
+    @property
+    def kernel_window(self) -> tuple[int, bool]:
+        """The window as kernels take it: its size, 0 for full attention, and whether it is chunked-local."""
+        return (self.window.size, self.window.chunked) if self.window else (0, False)
+
+    def first_visible(self, positions: Positions) -> Positions:
+        """The position of the first key that a query at each of `positions` sees."""
+        return self.window.start(positions) if self.window else positions * 0
 
 
 @dataclass(frozen=True)
-class Experts:
-    """Each token goes to the `chosen` experts with the highest logits.
+class DeltaNetSpec:
+    """The shape of a gated delta net. Value head j reads key head j // (num_v_heads // num_k_heads)."""
+
+    num_k_heads: int
+    num_v_heads: int
+    key_dim: int
+    value_dim: int
+    conv_size: int  # tokens that the causal convolution spans
+
+    @property
+    def channels(self) -> int:
+        """The width of q, k and v together, which is what the convolution runs over."""
+        return 2 * self.num_k_heads * self.key_dim + self.num_v_heads * self.value_dim
+
+    @property
+    def state_size(self) -> int:
+        """The numbers in a state: a matrix for each value head, and the convolution's last inputs."""
+        return self.num_v_heads * self.key_dim * self.value_dim + (self.conv_size - 1) * self.channels
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A linear layer's weights, in a layout that only the back end that packed them knows."""
+
+    weight: Tensor
+    bias: Tensor | None
+    inputs: int
+    outputs: int  # of the result, so half of a gated weight's rows
+    gated: bool
+    activation: Activation
+    format: WeightFormat
+    scales: Tensor | None
+
+
+@dataclass(frozen=True)
+class Norm:
+    """The weights of an RMSNorm."""
+
+    weight: Tensor  # [width], float32
+    eps: float
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How an MoE layer uses its router's logits. Each token goes to the `top_k` experts with the highest.
 
     softmax: each result is weighted by a softmax over all experts' logits.
-    renormalised: by a softmax over those chosen.
+    renormalised: each result is weighted by a softmax over the top_k logits.
     sigmoid: each expert's input is scaled by the sigmoid of its logit, and the results are just added.
     """
 
-    count: int
-    chosen: int
+    num_experts: int
+    top_k: int
     weighting: Literal["softmax", "renormalised", "sigmoid"]
+
+
+@dataclass(frozen=True)
+class Experts(Routing):
+    """The experts of an MoE layer."""
+
     gate_up: Packed
     down: Packed
 
 
 @dataclass(frozen=True)
-class DeltaHeads:
-    """The shape of a gated delta net. Value head j reads key head j // (values // keys)."""
-
-    keys: int
-    values: int
-    key_dim: int
-    value_dim: int
-    taps: int  # of the convolution
-
-    @property
-    def channels(self) -> int:
-        return 2 * self.keys * self.key_dim + self.values * self.value_dim
-
-    @property
-    def state_size(self) -> int:
-        """Numbers in a state: a matrix for each value head, and the convolution's last inputs."""
-        return self.values * self.key_dim * self.value_dim + (self.taps - 1) * self.channels
-
-
-@dataclass(frozen=True)
 class DeltaWeights:
-    """All float32. A state decays by exp(rate * softplus(a + bias)) each token."""
+    """A delta net's small weights, in float32. A token decays a state by exp(rate * softplus(a + bias))."""
 
-    convolution: Tensor  # [taps, channels], the newest input's last
-    rate: Tensor  # [values], negative
-    bias: Tensor  # [values]
+    convolution: Tensor  # [conv_size, channels]; the last row is for the newest input
+    rate: Tensor  # [num_v_heads], negative
+    bias: Tensor  # [num_v_heads]
     norm: Norm  # of each value head's result

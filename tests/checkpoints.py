@@ -3,17 +3,21 @@
 import copy
 import itertools
 import json
+from dataclasses import replace
 
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from radixserve.models import families
+from radixserve.pools import Window
+
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 # Token i is byte i, and these follow.
 BOS, EOS, END_OF_TURN = 256, 257, 258
-VOCAB = 261  # no multiple of any vector, and larger than the tokenizer's
+VOCAB = 261  # not a multiple of any vector width, and larger than the tokenizer's vocabulary
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}"
     "{% if m.content == 'refuse' %}{{ raise_exception('no refusing') }}{% endif %}"
@@ -43,7 +47,7 @@ HYBRID = {
     "linear_value_head_dim": 20,
 }
 # transformers needs the widths of experts to be multiples of 8.
-MIXTURE = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
+MOE = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
 
 
@@ -78,14 +82,14 @@ FAMILIES = {
     ),
     "qwen3-next": (
         "qwen3_next",
-        {**layers(LINEAR, FULL), **HYBRID, **MIXTURE, "shared_expert_intermediate_size": 26},
+        {**layers(LINEAR, FULL), **HYBRID, **MOE, "shared_expert_intermediate_size": 26},
     ),
     "qwen3.5": ("qwen3_5_text", {**layers(LINEAR, FULL, LINEAR), **HYBRID, "tie_word_embeddings": True}),
     "qwen3.5-moe": (
         "qwen3_5_moe_text",
-        {**layers(LINEAR, FULL), **HYBRID, **MIXTURE, "shared_expert_intermediate_size": 26},
+        {**layers(LINEAR, FULL), **HYBRID, **MOE, "shared_expert_intermediate_size": 26},
     ),
-    "qwen3-moe": ("qwen3_moe", {**MIXTURE, "head_dim": 24, "mlp_only_layers": [1]}),
+    "qwen3-moe": ("qwen3_moe", {**MOE, "head_dim": 24, "mlp_only_layers": [1]}),
     "llama4": (
         "llama4_text",
         {
@@ -115,8 +119,9 @@ FAMILIES = {
         },
     ),
 }
-# The mean and spread of tensors whose usual ones would hide a slip: states must last for many tokens,
-# and gpt-oss's gates must reach their clamp.
+THREE_POOLS_WINDOW = 20
+# The mean and the deviation of tensors for which the usual values would hide a bug: states must last for many
+# tokens, and gpt-oss's gates must reach their clamp.
 DRAWS = {
     "A_log": (-3, 1.5),
     "dt_bias": (0, 1),
@@ -154,7 +159,7 @@ def tiny_config(family, **changes):
 
 
 def random_model(family, **changes):
-    """Norms and biases are random too, since ones and zeros would hide a missing one."""
+    """A tiny transformers model. Norms and biases are random too, so that a missing one shows."""
     config = tiny_config(family, **changes)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
     generator = torch.Generator().manual_seed(0)
@@ -170,6 +175,29 @@ def random_model(family, **changes):
 def save(model, folder, **options):
     model.save_pretrained(folder, **options)
     save_tokenizer(folder)
+    return folder
+
+
+def three_pools_model():
+    return random_model("qwen3.5", **layers(LINEAR, FULL, FULL))
+
+
+def _three_pools(hf):
+    config = families.qwen3_5(hf)
+    *blocks, last = config.blocks
+    spec = replace(last.attention.spec, window=Window(THREE_POOLS_WINDOW))
+    return replace(config, blocks=[*blocks, replace(last, attention=replace(last.attention, spec=spec))])
+
+
+def save_three_pools(folder):
+    """A model with a recurrent, a full and a sliding-window layer.
+
+    No published family has all three, so this is Qwen3.5 with a window in its last layer. It is a family of
+    its own, which only this process can load.
+    """
+    families.FAMILIES["ThreePoolsForCausalLM"] = _three_pools
+    file = save(three_pools_model(), folder) / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"architectures": ["ThreePoolsForCausalLM"]}))
     return folder
 
 

@@ -26,7 +26,7 @@ def tensors_of(model):
 
 
 def write(folder, tensors, config):
-    """In two shards, with a matrix and its scales in different ones."""
+    """Write a checkpoint in two files, with each matrix and its scales in different files."""
     names, weight_map = sorted(tensors), {}
     for shard in range(2):
         file = f"model-{shard + 1:05}-of-00002.safetensors"
@@ -63,7 +63,9 @@ def save_mxfp4(folder):
 
 
 def _to_fp8(matrix, scale_dtype, generator):
-    """The data, the scales and their meaning. Blocks at the edges are partial, and scales differ widely."""
+    """The FP8 data, its scales, and the floats that they stand for. Edge blocks are partial, and scales vary
+    widely.
+    """
     rows, columns = matrix.shape
     padded = functional.pad(matrix.float(), (0, -columns % BLOCK, 0, -rows % BLOCK))
     grid = [side // BLOCK for side in padded.shape]
@@ -86,7 +88,9 @@ def _separate_experts(name, fused):
 
 
 def save_fp8(folder, family, *, exempt=(), scale_dtype=torch.float32, fused=False, **changes):
-    """`exempt` has whole names of modules. Experts are separate unless `fused`."""
+    """An FP8 checkpoint. `exempt` has the full names of unquantized modules. Experts are separate unless
+    `fused`.
+    """
     widths = {"hidden_size": 200, "intermediate_size": 328, "moe_intermediate_size": 264}
     model = random_model(family, **widths | changes)
     tensors, generator = tensors_of(model), torch.Generator().manual_seed(1)
@@ -128,7 +132,7 @@ WRAPPERS = {
 
 
 def save_wrapped(folder, family):
-    """With a vision tower's config and stray tensors, and fused experts. transformers reads these files."""
+    """A multimodal checkpoint, with a vision tower's config, stray tensors and fused experts."""
     model_type, stem, tower, prefixes, others = WRAPPERS[family]
     text, tensors = random_model(family), {}
     for name, x in tensors_of(text).items():

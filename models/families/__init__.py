@@ -1,15 +1,19 @@
-"""Each family is a function from transformers' config of its text model to a description."""
+"""The supported model families, by the name in config.json's `architectures`.
 
-from collections.abc import Callable
-from typing import Any
+To add a family, write a file like gemma.py and list its function here. The file has two things:
 
-from radixserve.models.description import ModelConfig
+- A TensorTable, which says what the family's checkpoints call each weight, and how they lay it out.
+- A function that turns transformers' config of the text model into a ModelConfig, which lists the layers.
+
+A tiny config in tests/checkpoints.py then has the tests compare the family's logits with transformers'.
+"""
+
 from radixserve.models.families.gemma import gemma3
 from radixserve.models.families.gpt_oss import gpt_oss
 from radixserve.models.families.llama import llama, llama4
 from radixserve.models.families.qwen import qwen2, qwen3, qwen3_5, qwen3_5_moe, qwen3_moe, qwen3_next
 
-FAMILIES: dict[str, Callable[[Any], ModelConfig]] = {
+FAMILIES = {
     "LlamaForCausalLM": llama,
     "Llama4ForCausalLM": llama4,
     "Llama4ForConditionalGeneration": llama4,

@@ -1,5 +1,5 @@
-"""The layers that models are built from. Each knows its size at once, and later loads, shards and packs."""
+"""The layers that models are built from.
 
-from radixserve.models.layers.parts import Parts, Shard
-
-__all__ = ["Parts", "Shard"]
+A layer is made in two steps. Its constructor works out its shard and its size, and allocates nothing, so
+that a model too large for the device is refused at once. Its `load` then reads and packs the weights.
+"""

@@ -1,91 +1,74 @@
-"""Attention, with its projections."""
+"""The attention layer, with its projections."""
+
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from radixserve.models.description import AttentionConfig, ModelConfig
-from radixserve.models.layers.linear import Linear, Source
+from radixserve.models.description import AttentionConfig, Names
+from radixserve.models.layers.context import BuildContext
+from radixserve.models.layers.linear import Linear, Projection
 from radixserve.models.layers.norm import RMSNorm
-from radixserve.models.layers.parts import Parts, Shard
-from radixserve.models.matrices import index
 from radixserve.models.weights import Weights
 from radixserve.ops.batch import Batch
-from radixserve.ops.specs import Heads, Norm
-
-
-def _sources(a: AttentionConfig, name: str, shard: Shard) -> list[Source]:
-    """q, k and v, and then the gates, which a checkpoint keeps after each head's query."""
-
-    def source(projection: str, heads: int, *, turns: bool = False, part: int = 0, of: int = 1) -> Source:
-        mine = shard.heads(heads) if projection == "q_proj" else shard.key_heads(heads)
-        rows = torch.arange(heads * of * a.dim).view(heads, of, a.dim)[index(mine), part]
-        if turns and a.adjacent_pairs:  # Scores stay the same if queries and keys are permuted alike.
-            rows = rows.view(len(rows), -1, 2).mT
-        return Source(f"{name}.{projection}", heads * of * a.dim, rows.flatten())
-
-    q = source("q_proj", a.queries, turns=True, of=1 + a.gated)
-    gates = [source("q_proj", a.queries, part=1, of=2)] if a.gated else []
-    return [q, source("k_proj", a.keys, turns=True), source("v_proj", a.keys), *gates]
-
-
-class Sinks:
-    logits: Tensor
-
-    def __init__(self, parts: Parts, name: str, heads: int) -> None:
-        self._device, self._name, self._heads = parts.ops.device, name, heads
-        self._mine = parts.shard.span(heads)
-        self.size = 4 * len(self._mine)
-        parts.loadable.append(self)
-
-    def load(self, weights: Weights) -> None:
-        logits = weights.read(self._name, (self._heads,))[index(self._mine)]
-        self.logits = logits.to(self._device, torch.float32, copy=True)
+from radixserve.ops.formats import as_index
 
 
 class Attention:
-    """Shards split its heads. `output` projects what a call returns."""
+    """Attention, whose heads are split among the ranks. The caller applies `output` to a call's result."""
 
-    store: Tensor
+    kv_cache: Tensor
+    _sinks: Tensor | None = None  # a learned logit for each of this rank's heads
 
-    def __init__(self, parts: Parts, c: ModelConfig, a: AttentionConfig, name: str, norm: RMSNorm) -> None:
-        self._ops, self._norm, shard = parts.ops, norm, parts.shard
-        self.heads = Heads(
-            len(shard.heads(a.queries)),
-            len(shard.key_heads(a.keys)),
-            a.dim,
-            pool="window" if a.window else "full",
-            window=a.window,
-            chunked=a.chunked,
-            scale=a.scale,
-            gated=a.gated,
-            growth=a.growth,
-            growth_period=a.growth_period,
-        )
-        sources, width, encoding = _sources(a, name, shard), a.queries * a.dim, c.quantization.encoding
-        self._qkv = Linear(parts, c.hidden, sources, encoding(*(s.name for s in sources)), bias=a.qkv_bias)
-        self._head_norms = [
-            RMSNorm(parts, c, f"{name}.{module}" if a.head_norms == "learned" else None, a.dim)
-            for module in (("q_norm", "k_norm") if a.head_norms else ())
+    def __init__(self, ctx: BuildContext, config: AttentionConfig, names: Names, norm: RMSNorm) -> None:
+        self._ops, self._norm, model, whole = ctx.ops, norm, ctx.model, config.spec
+        heads, kv_heads = ctx.shard.heads(whole.num_heads), ctx.shard.kv_heads(whole.num_kv_heads)
+        self.spec = replace(whole, num_heads=len(heads), num_kv_heads=len(kv_heads))
+
+        def projection(role: str, part: int = 0) -> Projection:
+            """This rank's rows of q, k or v. With gates, each head of q has two parts: query, then gate."""
+            count, mine = (whole.num_heads, heads) if role == "q" else (whole.num_kv_heads, kv_heads)
+            parts = 2 if role == "q" and whole.gated else 1
+            every_row = torch.arange(count * parts * whole.head_dim).view(count, parts, -1)
+            rows = every_row[as_index(mine), part]
+            if model.tensors.adjacent_rope_pairs and config.rope and role != "v" and part == 0:
+                # The ops pair dimension i with i + dim / 2. Permuting q and k alike keeps the scores.
+                rows = rows.view(len(rows), -1, 2).mT
+            return Projection(names[role], every_row.numel(), rows.flatten())
+
+        gates = [projection("q", part=1)] if whole.gated else []
+        qkv = [projection("q"), projection("k"), projection("v"), *gates]
+        self._qkv = Linear(ctx, model.hidden, qkv, bias=config.qkv_bias)
+        self._qk_norms = [
+            RMSNorm(ctx, names[role] if config.qk_norm == "learned" else None, whole.head_dim)
+            for role in (("q_norm", "k_norm") if config.qk_norm else ())
         ]
-        self._sinks = Sinks(parts, f"{name}.sinks", a.queries) if a.sinks else None
-        output = Source.whole(f"{name}.o_proj", c.hidden)
-        self.output = Linear(
-            parts, width, [output], encoding(output.name), columns=shard.span(width), bias=a.output_bias
+        width, output = whole.num_heads * whole.head_dim, [Projection.whole(names["o"], model.hidden)]
+        self.output = Linear(ctx, width, output, columns=ctx.shard.span(width), bias=config.output_bias)
+        self.activations = self._qkv.outputs + 2 * len(heads) * whole.head_dim
+        ctx.attention.append(self)
+        if config.sinks:
+            self._stored_sinks, self.size = Projection(names["sinks"], whole.num_heads, heads), 4 * len(heads)
+            ctx.loadable.append(self)
+
+    def load(self, weights: Weights) -> None:
+        """Load the sinks. The projections and the norms load themselves."""
+        name, num_heads, mine = self._stored_sinks
+        self._sinks = weights.read(name, (num_heads,))[as_index(mine)].to(
+            self._ops.device, torch.float32, copy=True
         )
-        self.activations = self._qkv.outputs + 2 * self.heads.queries * a.dim
-        parts.attention.append(self)
 
     def __call__(self, x: Tensor, rotary: Tensor | None, batch: Batch, *, outputs_only: bool) -> Tensor:
-        norms: list[Norm | None] = [norm.packed for norm in self._head_norms]
-        query_norm, key_norm = norms or (None, None)
+        """Takes [tokens, hidden], and returns [tokens or outputs, num_heads * head_dim]."""
+        query_norm, key_norm = (norm.packed for norm in self._qk_norms) if self._qk_norms else (None, None)
         return self._ops.attention(
             self._qkv(x, norm=self._norm),
             rotary,
-            self.heads,
-            self.store,
+            self.spec,
+            self.kv_cache,
             batch,
             query_norm=query_norm,
             key_norm=key_norm,
-            sinks=self._sinks.logits if self._sinks else None,
+            sinks=self._sinks,
             outputs_only=outputs_only,
         )

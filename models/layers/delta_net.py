@@ -1,84 +1,102 @@
-"""The gated delta net, with its projections."""
+"""The gated delta net, a recurrent layer of linear attention, with its projections.
 
+Besides q, k and v, its input is projected to z, which gates the result, to b, which sets how strongly a token
+is written to the state, and to a, which sets how fast the state decays.
+"""
+
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from radixserve.models.description import DeltaConfig, ModelConfig
-from radixserve.models.layers.linear import Linear, Source
+from radixserve.models.description import Names
+from radixserve.models.layers.context import BuildContext
+from radixserve.models.layers.linear import Linear, Projection
 from radixserve.models.layers.norm import RMSNorm
-from radixserve.models.layers.parts import Parts
-from radixserve.models.matrices import index
 from radixserve.models.weights import Weights
 from radixserve.ops.batch import Batch
-from radixserve.ops.specs import DeltaHeads, DeltaWeights, Norm
+from radixserve.ops.formats import FLOAT, as_index
+from radixserve.ops.specs import DeltaNetSpec, DeltaWeights, Norm
 
 
 class Part(NamedTuple):
-    """Of a projection: so many rows for each of its heads."""
+    """One of q, k, v, z, b and a within a projection: `dim` rows for each of its heads."""
 
     heads: int
     dim: int
-    mine: range
+    mine: range  # this rank's heads
 
 
-def _source(name: str, kinds: list[Part], d: DeltaConfig, *, grouped: bool) -> Source:
-    """A projection of several parts, with one part after another."""
-    widths = [kind.heads // d.keys * kind.dim for kind in kinds]  # for each key head
-    rows = torch.arange(d.keys * sum(widths))
+def _projection(name: str, parts: list[Part], num_k_heads: int, *, grouped: bool) -> Projection:
+    """This rank's rows of a projection, one part after another, even if they are `grouped` by key head."""
+    widths = [part.heads // num_k_heads * part.dim for part in parts]  # rows for each key head
+    rows = torch.arange(num_k_heads * sum(widths))
     if grouped:
-        parts = rows.view(d.keys, -1).split_with_sizes(widths, 1)
+        pieces = rows.view(num_k_heads, -1).split_with_sizes(widths, 1)
     else:
-        parts = tuple(part.view(d.keys, -1) for part in rows.split_with_sizes([d.keys * w for w in widths]))
-    mine = [part.reshape(k.heads, k.dim)[index(k.mine)] for part, k in zip(parts, kinds, strict=True)]
-    return Source(name, len(rows), torch.cat([part.flatten() for part in mine]))
+        pieces = rows.split_with_sizes([num_k_heads * width for width in widths])
+    mine = [piece.reshape(p.heads, p.dim)[as_index(p.mine)] for piece, p in zip(pieces, parts, strict=True)]
+    return Projection(name, len(rows), torch.cat([piece.flatten() for piece in mine]))
 
 
 class DeltaNet:
-    """Shards split its value heads, each with its key head. `output` projects what a call returns."""
+    """A delta net, whose value heads are split among the ranks, each with the key head that it reads.
 
-    store: Tensor
+    The caller applies `output` to a call's result. The projection to b and a is never quantized.
+    """
+
+    state_cache: Tensor
     _weights: DeltaWeights
 
-    def __init__(self, parts: Parts, c: ModelConfig, d: DeltaConfig, name: str, norm: RMSNorm) -> None:
-        self._ops, self._d, self._name, self._eps, self._norm = parts.ops, d, name, c.eps, norm
-        shard, width = parts.shard, d.values * d.value_dim
-        self._values = shard.heads(d.values)
-        key = Part(d.keys, d.key_dim, shard.key_heads(d.keys))
-        value, gate = Part(d.values, d.value_dim, self._values), Part(d.values, 1, self._values)
-        self.heads = h = DeltaHeads(len(key.mine), len(value.mine), d.key_dim, d.value_dim, d.taps)
-        qkv = [key, key, value]
-        self._channels = _source(f"{name}.conv1d.weight", qkv, d, grouped=False)
+    def __init__(self, ctx: BuildContext, whole: DeltaNetSpec, names: Names, norm: RMSNorm) -> None:
+        self._ops, self._whole, self._names, self._eps, self._norm = (
+            ctx.ops,
+            whole,
+            names,
+            ctx.model.eps,
+            norm,
+        )
+        self._mine, grouped = ctx.shard.heads(whole.num_v_heads), ctx.model.tensors.delta_grouped
+        key = Part(whole.num_k_heads, whole.key_dim, ctx.shard.kv_heads(whole.num_k_heads))
+        value = Part(whole.num_v_heads, whole.value_dim, self._mine)
+        qkv, gate = [key, key, value], value._replace(dim=1)
+        self.spec = spec = replace(whole, num_k_heads=len(key.mine), num_v_heads=len(value.mine))
+        self._conv = _projection(names["delta_conv"], qkv, key.heads, grouped=False)
 
-        def sources(**kinds: list[Part]) -> list[Source]:
-            return [_source(f"{name}.in_proj_{n}", each, d, grouped=d.grouped) for n, each in kinds.items()]
+        def project(**roles: list[Part]) -> list[Projection]:
+            return [
+                _projection(names[role], parts, key.heads, grouped=grouped) for role, parts in roles.items()
+            ]
 
-        qkvz = sources(qkvz=[*qkv, value]) if d.grouped else sources(qkv=qkv, z=[value])
-        ba = sources(ba=[gate, gate]) if d.grouped else sources(b=[gate], a=[gate])
-        encoding, output = c.quantization.encoding, Source.whole(f"{name}.out_proj", c.hidden)
-        self._qkvz = Linear(parts, c.hidden, qkvz, encoding(*(source.name for source in qkvz)))
-        self._ba = Linear(parts, c.hidden, ba, exact=True)
-        self.output = Linear(parts, width, [output], encoding(output.name), columns=shard.span(width))
-        self.size = 4 * (h.taps * h.channels + 2 * h.values + h.value_dim)
-        # What the convolution and the recurrence hand on is float32, and so counts twice.
-        self.activations = 3 * self._qkvz.outputs + self._ba.outputs + h.values * h.value_dim
-        parts.loadable.append(self)
-        parts.recurrent.append(self)
+        qkvz = project(delta_qkvz=[*qkv, value]) if grouped else project(delta_qkv=qkv, delta_z=[value])
+        ba = project(delta_ba=[gate, gate]) if grouped else project(delta_b=[gate], delta_a=[gate])
+        self._qkvz, self._ba = Linear(ctx, ctx.model.hidden, qkvz), Linear(ctx, ctx.model.hidden, ba, FLOAT)
+        width, output = value.heads * value.dim, [Projection.whole(names["delta_out"], ctx.model.hidden)]
+        self.output = Linear(ctx, width, output, columns=ctx.shard.span(width))
+        self.size = 4 * (spec.conv_size * spec.channels + 2 * spec.num_v_heads + spec.value_dim)
+        # The results of the convolution and of the recurrence are float32, so each of them counts twice.
+        self.activations = 3 * self._qkvz.outputs + self._ba.outputs + spec.num_v_heads * spec.value_dim
+        ctx.loadable.append(self)
+        ctx.recurrent.append(self)
 
     def load(self, weights: Weights) -> None:
-        d, name, channels, mine = self._d, self._name, self._channels, index(self._values)
-        convolution = weights.read(channels.name, (channels.outputs, 1, d.taps), 1 / d.taps)
+        whole, names, conv, mine = self._whole, self._names, self._conv, as_index(self._mine)
+        filters = weights.read(
+            f"{conv.name}.weight", (conv.outputs, 1, whole.conv_size), typical=1 / whole.conv_size
+        )
         tensors = (
-            convolution[index(channels.rows), 0].T.contiguous(),
-            -weights.read(f"{name}.A_log", (d.values,))[mine].float().exp(),
-            weights.read(f"{name}.dt_bias", (d.values,), -3)[mine],
-            weights.read(f"{name}.norm.weight", (d.value_dim,), 1),  # This norm alone has no offset.
+            filters[as_index(conv.rows), 0].T.contiguous(),
+            -weights.read(names["delta_a_log"], (whole.num_v_heads,))[mine].float().exp(),
+            weights.read(names["delta_dt_bias"], (whole.num_v_heads,), typical=-3)[mine],
+            # Unlike the model's other norms, this one is stored without the table's norm_offset.
+            weights.read(f"{names['delta_norm']}.weight", (whole.value_dim,), typical=1),
         )
         convolution, rate, bias, norm = (x.to(self._ops.device, torch.float32, copy=True) for x in tensors)
         self._weights = DeltaWeights(convolution, rate, bias, Norm(norm, self._eps))
 
     def __call__(self, x: Tensor, rotary: Tensor | None, batch: Batch, *, outputs_only: bool) -> Tensor:
+        """Takes [tokens, hidden], and returns [tokens or outputs, num_v_heads * value_dim]."""
         qkvz, ba = self._qkvz(x, norm=self._norm), self._ba(x, norm=self._norm)
-        y = self._ops.delta_net(qkvz, ba, self.heads, self._weights, self.store, batch)
+        y = self._ops.delta_net(qkvz, ba, self.spec, self._weights, self.state_cache, batch)
         return self._ops.take_outputs(y, batch) if outputs_only else y

@@ -1,89 +1,86 @@
-"""Matrix products."""
+"""The linear layer."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from radixserve.models import matrices
+from radixserve.models.layers.context import BuildContext, Indivisible
 from radixserve.models.layers.norm import RMSNorm
-from radixserve.models.layers.parts import Indivisible, Parts
-from radixserve.models.matrices import Matrix, Rows
 from radixserve.models.weights import Weights
-from radixserve.ops.specs import GROUP, Activation, Encoding, Packed
+from radixserve.ops.formats import Matrix, Rows, WeightFormat, as_index, concatenate
+from radixserve.ops.specs import Activation, Packed
 
 
-class Source(NamedTuple):
-    """A projection in the checkpoint, and the rows that this shard takes from it, in their new order."""
+class Projection(NamedTuple):
+    """A linear module in the checkpoint, and the rows that this rank takes from it, in their new order."""
 
     name: str
-    outputs: int
+    outputs: int  # in the checkpoint
     rows: Rows
 
     @staticmethod
-    def whole(name: str, outputs: int) -> "Source":
-        return Source(name, outputs, range(outputs))
+    def whole(name: str, outputs: int) -> "Projection":
+        return Projection(name, outputs, range(outputs))
 
 
 class Linear:
-    """One product for several projections. With `activation`, the first half of its rows gate the rest.
+    """One matmul for several projections of the same input, such as q, k and v.
 
-    With only some of the `columns` it gives a partial sum, and the shard that has column 0 adds the bias.
-    An `exact` one is never rounded to int8.
+    With an `activation`, the first half of the rows gate the second half. With `columns`, the layer is
+    row-parallel: it returns a partial sum, and only the rank that has column 0 adds the bias.
     """
 
     packed: Packed
 
     def __init__(
         self,
-        parts: Parts,
+        ctx: BuildContext,
         inputs: int,
-        sources: list[Source],
-        encoding: Encoding | None = None,
+        projections: list[Projection],
+        format: WeightFormat | None = None,  # by default, as the checkpoint and --quantization say
         *,
         columns: range | None = None,
         bias: bool = False,
         activation: Activation | None = None,
-        exact: bool = False,
     ) -> None:
-        self._ops, self._inputs, self._sources, self._encoding = parts.ops, inputs, sources, encoding
+        self._ops, self._inputs, self._projections = ctx.ops, inputs, projections
+        self._format = format = format or ctx.format(*(projection.name for projection in projections))
         self._columns, self._activation = columns or range(inputs), activation
         self._bias = bias and self._columns.start == 0
-        if encoding and self._columns.start % GROUP[encoding]:
-            raise Indivisible(f"Ranks would cut through the {encoding} groups of {sources[0].name}.")
-        self.outputs = sum(len(source.rows) for source in sources)
-        self._int8 = parts.int8 and not (exact or encoding)
-        dtype = torch.int8 if self._int8 else self._ops.dtype
-        row = matrices.row_bytes(len(self._columns), encoding, dtype) + 4 * (self._bias + self._int8)
-        self.size = self.outputs * row
-        parts.loadable.append(self)
-        parts.multiplied += self.outputs * len(self._columns)
+        if self._columns.start % format.group_size:
+            raise Indivisible(f"Ranks would cut through the {format.name} groups of {projections[0].name}.")
+        self.outputs = sum(len(projection.rows) for projection in projections)
+        self.size = self.outputs * (format.row_bytes(len(self._columns), ctx.ops.dtype) + 4 * self._bias)
+        ctx.loadable.append(self)
+        ctx.active_params += self.outputs * len(self._columns)
 
     def load(self, weights: Weights) -> None:
         matrix, bias = self._read_matrix(weights), self._read_bias(weights) if self._bias else None
         gated, activation = bool(self._activation), self._activation or "silu"
-        if self._int8:
-            self.packed = self._ops.pack_int8(
-                matrices.plain(matrix), bias, gated=gated, activation=activation
-            )
-        else:
-            self.packed = self._ops.pack(matrix, bias, gated=gated, activation=activation)
+        self.packed = self._ops.pack(matrix, bias, gated=gated, activation=activation)
 
     def __call__(self, x: Tensor, *, norm: RMSNorm | None = None, residual: Tensor | None = None) -> Tensor:
         return self._ops.linear(x, self.packed, norm=norm.packed if norm else None, residual=residual)
 
     def _read_matrix(self, weights: Weights) -> Matrix:
-        return matrices.join([self._piece(weights, source) for source in self._sources])
+        return self._read_projections(weights)
 
     def _read_bias(self, weights: Weights) -> Tensor:
         return torch.cat(
-            [weights.read(f"{s.name}.bias", (s.outputs,))[matrices.index(s.rows)] for s in self._sources]
+            [weights.read(f"{p.name}.bias", (p.outputs,))[as_index(p.rows)] for p in self._projections]
         )
 
-    def _piece(self, weights: Weights, source: Source) -> Matrix:
-        matrix = weights.matrix(f"{source.name}.weight", (source.outputs, self._inputs), self._encoding)
-        return self._placed(matrix, source.rows)
+    def _read_projections(self, weights: Weights, expert: int = 0) -> Matrix:
+        """Join this rank's rows of the projections. In an MoE, `expert` completes their names."""
+        parts = []
+        for name, outputs, rows in self._projections:
+            stored = weights.matrix(
+                f"{name}.weight".format(expert=expert), (outputs, self._inputs), self._format
+            )
+            parts.append(self._to_device(stored, rows))
+        return concatenate(parts)
 
-    def _placed(self, matrix: Matrix, rows: Rows) -> Matrix:
-        """A piece goes from the mapped file straight to the device, and is joined to the others there."""
-        return matrices.apply(lambda x: x.to(self._ops.device), matrices.take(matrix, rows, self._columns))
+    def _to_device(self, matrix: Matrix, rows: Rows) -> Matrix:
+        """Move this rank's slice from the mapped file straight to the device, where slices are joined."""
+        return matrix.format.slice(matrix, rows, self._columns).map(lambda x: x.to(self._ops.device))

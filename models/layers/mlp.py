@@ -2,29 +2,26 @@
 
 from torch import Tensor
 
-from radixserve.models.description import MlpConfig, ModelConfig
-from radixserve.models.layers.linear import Linear, Source
+from radixserve.models.description import MlpConfig, Names
+from radixserve.models.layers.context import BuildContext
+from radixserve.models.layers.linear import Linear, Projection
 from radixserve.models.layers.norm import RMSNorm
-from radixserve.models.layers.parts import Parts
-from radixserve.ops.specs import GROUP
 
 
 class Mlp:
-    """Shards split its width."""
+    """A gated MLP, whose intermediate size is split among the ranks. A shared expert's `role` is "shared"."""
 
-    def __init__(self, parts: Parts, c: ModelConfig, m: MlpConfig, name: str, norm: RMSNorm) -> None:
-        gate, up, down = (f"{name}.{projection}_proj" for projection in ("gate", "up", "down"))
-        encoding = c.quantization.encoding(down)
-        mine = parts.shard.span(m.width, GROUP[encoding] if encoding else 1)
-        sources = [Source(gate, m.width, mine), Source(up, m.width, mine)]
-        self._norm = norm
-        self._gate_up = Linear(
-            parts, c.hidden, sources, c.quantization.encoding(gate, up), bias=m.bias, activation=m.activation
-        )
-        self._down = Linear(
-            parts, m.width, [Source.whole(down, c.hidden)], encoding, columns=mine, bias=m.bias
-        )
+    def __init__(
+        self, ctx: BuildContext, config: MlpConfig, names: Names, norm: RMSNorm, role: str = "mlp"
+    ) -> None:
+        self._norm, hidden = norm, ctx.model.hidden
+        down = Projection.whole(names[f"{role}_down"], hidden)
+        # Each rank's slice starts where a quantization group of the down projection does.
+        mine = ctx.shard.span(config.width, ctx.format(down.name).group_size)
+        gate_up = [Projection(names[f"{role}_{part}"], config.width, mine) for part in ("gate", "up")]
+        self._gate_up = Linear(ctx, hidden, gate_up, bias=config.bias, activation=config.activation)
+        self._down = Linear(ctx, config.width, [down], columns=mine, bias=config.bias)
         self.activations = 3 * len(mine)
 
-    def __call__(self, x: Tensor, *, residual: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Tensor, *, residual: Tensor | None = None) -> Tensor:  # all [tokens, hidden]
         return self._down(self._gate_up(x, norm=self._norm), residual=residual)

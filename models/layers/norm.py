@@ -1,41 +1,24 @@
-"""Norms, and the residual connection that may have one."""
-
-from collections.abc import Callable
+"""RMSNorm."""
 
 import torch
-from torch import Tensor
 
-from radixserve.models.description import ModelConfig
-from radixserve.models.layers.parts import Parts
+from radixserve.models.layers.context import BuildContext
 from radixserve.models.weights import Weights
 from radixserve.ops.specs import Norm
 
 
 class RMSNorm:
-    """With no name, its weights are ones."""
+    """A norm's weight, which the operation that takes `packed` applies. Without a `name`, it is all ones."""
 
     packed: Norm
 
-    def __init__(self, parts: Parts, c: ModelConfig, name: str | None, width: int) -> None:
-        self._device, self._c, self._name, self._width = parts.ops.device, c, name, width
+    def __init__(self, ctx: BuildContext, name: str | None, width: int) -> None:
+        self._device, self._model, self._name, self._width = ctx.ops.device, ctx.model, name, width
         self.size = 4 * width
-        parts.loadable.append(self)
+        ctx.loadable.append(self)
 
     def load(self, weights: Weights) -> None:
-        weight, offset = torch.ones(self._width), self._c.norm_offset
+        weight, offset = torch.ones(self._width), self._model.tensors.norm_offset
         if self._name:
-            weight = weights.read(f"{self._name}.weight", (self._width,), 1 - offset).float() + offset
-        self.packed = Norm(weight.to(self._device), self._c.eps)
-
-
-class Residual:
-    """Adds a branch to its input. The branch gives this shard's part of a sum, plus its `residual`."""
-
-    def __init__(self, parts: Parts, norm: RMSNorm | None) -> None:
-        self._ops, self._shard, self._norm = parts.ops, parts.shard, norm
-
-    def __call__(self, x: Tensor, branch: Callable[..., Tensor]) -> Tensor:
-        y = branch(residual=x if self._shard.rank == 0 and not self._norm else None)
-        if self._shard.all_reduce:
-            self._ops.call(self._shard.all_reduce, y)
-        return self._ops.add_normed(y, self._norm.packed, x) if self._norm else y
+            weight = weights.read(f"{self._name}.weight", (self._width,), typical=1 - offset).float() + offset
+        self.packed = Norm(weight.to(self._device), self._model.eps)

@@ -1,24 +1,17 @@
-"""Turns tensors into the addresses that the core takes. It cannot tell their shapes, so these do."""
+"""Turns tensors and specs into the core's arguments, and checks them, since the core sees only addresses."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from radixserve.errors import LoadError
-from radixserve.ops.batch import Sampling
+from radixserve.ops.batch import SAMPLING_DTYPES, Sampling
 from radixserve.ops.cpu import _core
-from radixserve.ops.specs import DeltaHeads, Heads, Norm, Packed
-
-_SAMPLING = {
-    "temperature": np.float32,
-    "top_k": np.int32,
-    "top_p": np.float32,
-    "min_p": np.float32,
-    "draws": np.float64,
-}
+from radixserve.ops.formats import FLOAT, INT8
+from radixserve.ops.specs import AttentionSpec, DeltaNetSpec, Norm, Packed
 
 
 def address(name: str, x: Tensor | None, *shape: int, dtype: torch.dtype = torch.float32) -> int:
+    """The address of x, or 0 for None. Raises ValueError unless x is contiguous, with this shape and dtype."""
     if x is None:
         return 0
     if x.shape != shape:
@@ -28,30 +21,31 @@ def address(name: str, x: Tensor | None, *shape: int, dtype: torch.dtype = torch
     return x.data_ptr()
 
 
-def norm(spec: Norm | None, width: int) -> tuple[int, float]:
-    return (address("A norm's weight", spec.weight, width), spec.eps) if spec else (0, 0.0)
+def norm(weights: Norm | None, width: int) -> tuple[int, float]:
+    return (address("A norm's weight", weights.weight, width), weights.eps) if weights else (0, 0.0)
 
 
 def matrix(core: _core.Core, packed: Packed, experts: int = 1) -> "_core._Matrix":
+    """A packed weight as the core takes it, after checking that its size fits the layout that it claims."""
     weight, inputs, outputs = packed.weight, packed.inputs, packed.outputs
     if min(inputs, outputs) < 1:
         raise ValueError(f"A weight cannot take {inputs} inputs to {outputs} outputs.")
-    encoding = _core.Encoding[packed.encoding or str(weight.dtype).removeprefix("torch.")]
+    name = str(weight.dtype).removeprefix("torch.") if packed.format is FLOAT else packed.format.name
+    encoding = _core.Encoding[name]
     band, rows = 2 * core.panel_columns, outputs * (1 + packed.gated)
     columns = experts * _round_up(rows, band)
-    match packed.encoding:
-        case None:
-            size = columns * _round_up(inputs * weight.itemsize, 4 * _core.STEP_WORDS)
-        case "int8":
-            size = columns * _round_up(inputs, band)
-        case _:
-            size = experts * _round_up(rows, core.strip_columns) * _core.column_bytes(encoding, inputs)
-    if weight.nbytes != size or (packed.encoding == "int8") != (packed.scales is not None):
+    if packed.format is FLOAT:
+        size = columns * _round_up(inputs * weight.itemsize, 4 * _core.STEP_WORDS)
+    elif packed.format is INT8:
+        size = columns * _round_up(inputs, band)
+    else:
+        size = experts * _round_up(rows, core.strip_columns) * _core.column_bytes(encoding, inputs)
+    if weight.nbytes != size or (packed.format is INT8) != (packed.scales is not None):
         raise ValueError(f"These kernels did not pack the weight as {experts} x {rows} x {inputs}.")
     return (
         address("A weight", weight, *weight.shape, dtype=weight.dtype),
-        _by_column("A bias", packed.bias, columns),
-        _by_column("A weight's scales", packed.scales, columns),
+        address("A packed bias", packed.bias, columns),
+        address("The packed scales", packed.scales, columns),
         inputs,
         outputs,
         encoding,
@@ -59,50 +53,45 @@ def matrix(core: _core.Core, packed: Packed, experts: int = 1) -> "_core._Matrix
     )
 
 
-def heads(h: Heads, rotary_pairs: int) -> "_core._Heads":
-    if min(h.queries, h.keys, h.dim, h.growth_period) < 1 or h.window < 0 or h.queries % h.keys:
-        raise ValueError(f"Sizes must be positive, and the key heads divide the query heads: {h}.")
-    if 2 * rotary_pairs > h.dim:
-        raise ValueError(f"A head of {h.dim} has no {rotary_pairs} pairs to rotate.")
-    return h.queries, h.keys, h.dim, h.window, h.chunked, h.score_scale, h.gated, h.growth, h.growth_period
+def attention(spec: AttentionSpec, rotary_pairs: int) -> "_core._Heads":
+    sizes, window = (spec.num_heads, spec.num_kv_heads, spec.head_dim), spec.kernel_window
+    if min(*sizes, spec.growth_period) < 1 or window[0] < 0 or spec.num_heads % spec.num_kv_heads:
+        raise ValueError(f"Sizes must be positive, and the key heads divide the query heads: {spec}.")
+    if 2 * rotary_pairs > spec.head_dim:
+        raise ValueError(f"A head of {spec.head_dim} has no {rotary_pairs} pairs to rotate.")
+    return *sizes, *window, spec.score_scale, spec.gated, spec.growth, spec.growth_period
 
 
-def delta_heads(h: DeltaHeads) -> tuple[int, int, int, int, int]:
-    sizes = h.keys, h.values, h.key_dim, h.value_dim, h.taps
-    if min(sizes) < 1 or h.values % h.keys:
-        raise ValueError(f"Sizes must be positive, and the key heads divide the value heads: {h}.")
+def delta_net(spec: DeltaNetSpec) -> tuple[int, int, int, int, int]:
+    sizes = spec.num_k_heads, spec.num_v_heads, spec.key_dim, spec.value_dim, spec.conv_size
+    if min(sizes) < 1 or spec.num_v_heads % spec.num_k_heads:
+        raise ValueError(f"Sizes must be positive, and the key heads divide the value heads: {spec}.")
     return sizes
 
 
-def padded_dim(h: Heads) -> int:
-    if h.dim > _core.MAX_HEAD_DIM:
-        raise LoadError(f"Heads of {h.dim} are wider than the CPU kernels' {_core.MAX_HEAD_DIM}.")
-    return _round_up(h.dim, _core.HEAD_ALIGN)
+def padded_dim(spec: AttentionSpec) -> int:
+    """The width of a head in the KV cache."""
+    if spec.head_dim > _core.MAX_HEAD_DIM:
+        raise LoadError(f"Heads of {spec.head_dim} are wider than the CPU kernels' {_core.MAX_HEAD_DIM}.")
+    return _round_up(spec.head_dim, _core.HEAD_ALIGN)
 
 
 def logits(x: Tensor) -> tuple[int, int, int]:
-    """With their rows and their vocabulary."""
+    """The address, the number of rows and the vocabulary size of [rows, vocab]."""
     if x.dim() != 2 or not x.shape[1]:
         raise ValueError(f"The logits must be rows of one number or more, not {tuple(x.shape)}.")
     return address("The logits", x, *x.shape), x.shape[0], x.shape[1]
 
 
 def sampling(settings: Sampling, rows: int) -> list[int]:
+    """The address of each setting's array."""
     addresses = []
-    for name, dtype in _SAMPLING.items():
+    for name, dtype in SAMPLING_DTYPES.items():
         array = getattr(settings, name)
         if array.shape != (rows,) or array.dtype != dtype or not array.flags.c_contiguous:
             raise ValueError(f"{name} must be a contiguous array of {rows} {dtype.__name__}.")
         addresses.append(array.ctypes.data)
     return addresses
-
-
-def _by_column(name: str, x: Tensor | None, columns: int) -> int:
-    if x is None:
-        return 0
-    if x.numel() != columns:
-        raise ValueError(f"{name} must be packed for {columns} columns, not {x.numel()}.")
-    return address(name, x, *x.shape)
 
 
 def _round_up(size: int, unit: int) -> int:

@@ -1,4 +1,4 @@
-"""Memory for weights, slots and activations."""
+"""Memory for weights, KV caches and activations."""
 
 import contextlib
 import math
@@ -16,16 +16,16 @@ ARENA_BYTES = 256 << 20
 
 
 def reserve(size: int) -> Tensor:
-    """Zeroed bytes on huge pages, which take memory only once they are touched."""
+    """Zeroed bytes on huge pages. A page takes memory only once it is touched."""
     region = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-    with contextlib.suppress(OSError):  # a kernel without huge pages
+    with contextlib.suppress(OSError):  # Linux may have been built without huge pages.
         region.madvise(mmap.MADV_HUGEPAGE)
     data = torch.frombuffer(region, dtype=torch.uint8)
     return data[-data.data_ptr() % HUGE_PAGE :][:size]
 
 
 class Arena:
-    """Lays weights end to end, so that small ones share huge pages."""
+    """Allocates weights end to end, so that small ones share huge pages."""
 
     def __init__(self) -> None:
         self._rest = torch.empty(0, dtype=torch.uint8)
@@ -39,15 +39,16 @@ class Arena:
 
 
 class Buffers:
-    """Activations. A buffer is used again once no tensor refers to it, so it stays warm in cache."""
+    """Allocates activations. A buffer is reused once no tensor refers to it, so it stays in the CPU's cache."""
 
     def __init__(self) -> None:
         self._free: defaultdict[int, list[np.ndarray]] = defaultdict(list)
 
     def take(self, rows: int, width: int) -> Tensor:
+        """An uninitialised float32 tensor of [rows, width]."""
         free, size = self._free[width], rows * width
         fitting = [i for i, buffer in enumerate(free) if len(buffer) >= size]
-        # Sizes are rounded up to a power of two, so that a growing batch leaves few small ones behind.
+        # Rows are rounded up to a power of two, so that a growing batch leaves few small buffers behind.
         capacity = width << max(rows - 1, 0).bit_length()
         buffer = free.pop(fitting[-1]) if fitting else reserve(4 * capacity).view(torch.float32).numpy()
         view = buffer[:size].reshape(rows, width)

@@ -1,4 +1,4 @@
-"""The operations on a GPU. They queue work and return at once, and activations are in `dtype`."""
+"""The CUDA back end. Operations queue their work and return at once. Activations are in `dtype`."""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -9,35 +9,36 @@ from torch import Tensor
 
 from radixserve.errors import LoadError
 from radixserve.ops.base import Forward, Ops
-from radixserve.ops.batch import Batch, Ints, Sampling
+from radixserve.ops.batch import EMPTY_BATCH, SAMPLING_DTYPES, Batch, Ints, Sampling
 from radixserve.ops.cuda.attention import GRAPH_SLOTS
 from radixserve.ops.cuda.device import Gpu, Interpreter
-from radixserve.ops.cuda.inputs import EMPTY_BATCH, Backends, Inputs
+from radixserve.ops.cuda.inputs import Backends, Inputs
 from radixserve.ops.cuda.kernels import INTERPRETED
-from radixserve.ops.cuda.kernels.activation import scale_by_gates
+from radixserve.ops.cuda.kernels.activation import gate
 from radixserve.ops.cuda.kernels.delta_chunks import advance_runs
 from radixserve.ops.cuda.kernels.delta_step import advance_singles
-from radixserve.ops.cuda.kernels.edit import edit
 from radixserve.ops.cuda.kernels.embed import embed
-from radixserve.ops.cuda.kernels.experts import mix_experts
-from radixserve.ops.cuda.kernels.linear import matmul, matvec
+from radixserve.ops.cuda.kernels.experts import moe
+from radixserve.ops.cuda.kernels.linear import cublas_linear, matvec
+from radixserve.ops.cuda.kernels.logits_processing import process_logits
+from radixserve.ops.cuda.kernels.matmul import matmul
 from radixserve.ops.cuda.kernels.norm import normed
-from radixserve.ops.cuda.kernels.product import product
-from radixserve.ops.cuda.kernels.quantized import rearrange
 from radixserve.ops.cuda.kernels.rotate import rotate_and_store
 from radixserve.ops.cuda.kernels.sample import sample
+from radixserve.ops.cuda.packing import CudaPacker
 from radixserve.ops.logits_processing import LogitsProcessorBatch
-from radixserve.ops.specs import Activation, DeltaHeads, DeltaWeights, Experts, Heads, Norm, Packed, Quantized
+from radixserve.ops.specs import AttentionSpec, DeltaNetSpec, DeltaWeights, Experts, Norm, Packed
 
-# Sequences. A decoding step is padded to the next, and a larger one runs without a graph.
+# The batch sizes that get a CUDA graph. A decode step is padded to the next size, and a step beyond the last
+# size runs eagerly.
 GRAPH_SIZES = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 513, 32)]
-# For logits, graphs, attention's buffers and the libraries' own.
+# Memory left free for logits, CUDA graphs, attention's buffers and the libraries' workspaces.
 SPARE_BYTES = 2 << 30
 
 
 class CudaOps(Ops):
     asynchronous = True
-    prefill_tokens = 4096  # Products reach their peak at about half of this.
+    prefill_tokens = 4096  # Matmuls reach their peak speed at about half of this.
     transfer_bytes = 256 << 20
     logit_rows = 512
 
@@ -52,40 +53,21 @@ class CudaOps(Ops):
         self._gpu = Interpreter() if INTERPRETED else Gpu()
         self.name = self.numerics = f"{attention_backend} attention on {self._gpu.name}"
         self.device, self.dtype = self._gpu.device, dtype
-        self._graphs = graphs
+        self._graphs, self._packer = graphs, CudaPacker(self.device, dtype)
         self._backends = Backends(self._gpu, attention_backend == "flashinfer", dtype)
         self._bound = self._ungraphed = Inputs(self._gpu, self._backends)
         self._sampled = torch.zeros(1, dtype=torch.int32, device=self.device)
 
     def _inputs(self, batch: Batch) -> Inputs:
+        """The batch on the GPU. The first operation of an eager step uploads it."""
         if batch is not self._bound.batch:
             self._bound = self._ungraphed
             self._bound.bind(batch)
         return self._bound
 
-    def free_memory(self) -> int:
-        return self._gpu.free_memory()
-
     def pool_bytes(self, free: int, activations: int) -> int:
-        # PyTorch's allocator holds on to blocks that steps of other sizes left.
+        # Activations count twice, because PyTorch's allocator keeps blocks from steps of other sizes.
         return max(free - 2 * activations * self.dtype.itemsize - SPARE_BYTES, free // 2)
-
-    def pack(
-        self,
-        weight: Tensor | Quantized,
-        bias: Tensor | None = None,
-        *,
-        gated: bool = False,
-        activation: Activation = "silu",
-    ) -> Packed:
-        outputs, inputs = weight.shape[-2] // (1 + gated), weight.shape[-1]
-        if bias is not None:
-            bias = bias.to(self.device).to(self.dtype).contiguous()
-        if isinstance(weight, Quantized):
-            data, scales = rearrange(weight, self.device)
-            return Packed(data, bias, inputs, outputs, gated, activation, weight.encoding, scales)
-        weight = weight.to(self.device).to(self.dtype).contiguous()
-        return Packed(weight, bias, inputs, outputs, gated, activation)
 
     def embed(self, table: Packed, batch: Batch, scale: float = 1) -> Tensor:
         return embed(table.weight, self._inputs(batch).token_ids, self._sampled, scale)
@@ -98,9 +80,9 @@ class CudaOps(Ops):
     def linear(
         self, x: Tensor, weight: Packed, *, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
-        if weight.encoding:
-            return product(normed(x, norm), weight, residual)
-        return (matvec if len(x) == 1 else matmul)(x, weight, norm, residual)
+        if weight.scales is not None:
+            return matmul(normed(x, norm), weight, residual)
+        return (matvec if len(x) == 1 else cublas_linear)(x, weight, norm, residual)
 
     def add_normed(self, x: Tensor, norm: Norm, residual: Tensor) -> Tensor:
         return normed(x, norm, residual)
@@ -115,16 +97,23 @@ class CudaOps(Ops):
         shared: Tensor | None = None,
         residual: Tensor | None = None,
     ) -> Tensor:
-        return mix_experts(normed(x, norm), logits, experts, shared, residual)
+        return moe(normed(x, norm), logits, experts, shared, residual)
 
     def delta_net(
-        self, qkvz: Tensor, ba: Tensor, heads: DeltaHeads, weights: DeltaWeights, store: Tensor, batch: Batch
+        self,
+        qkvz: Tensor,
+        ba: Tensor,
+        spec: DeltaNetSpec,
+        weights: DeltaWeights,
+        state_cache: Tensor,
+        batch: Batch,
     ) -> Tensor:
-        inputs, out = self._inputs(batch), qkvz.new_empty(len(qkvz), heads.values * heads.value_dim)
-        plan, layer = inputs.states(), (qkvz, ba, heads, weights, store, inputs.positions)
+        inputs, out = self._inputs(batch), qkvz.new_empty(len(qkvz), spec.num_v_heads * spec.value_dim)
+        plan, layer = inputs.states(), (qkvz, ba, spec, weights, state_cache, inputs.positions)
         if len(plan.singles):
             advance_singles(*layer, plan.singles, out)
-        # The rehearsal of the largest step has no runs, but a launch of no programs compiles too.
+        # The warm-up of the largest step has no runs. Launching their kernels on an empty grid still compiles
+        # them.
         if len(plan.runs) or (batch is EMPTY_BATCH and inputs is self._ungraphed):
             advance_runs(*layer, plan, out)
         return out
@@ -133,8 +122,8 @@ class CudaOps(Ops):
         self,
         qkv: Tensor,
         rotary: Tensor | None,
-        heads: Heads,
-        store: Tensor,
+        spec: AttentionSpec,
+        kv_cache: Tensor,
         batch: Batch,
         *,
         query_norm: Norm | None = None,
@@ -143,25 +132,24 @@ class CudaOps(Ops):
         outputs_only: bool = False,
     ) -> Tensor:
         inputs = self._inputs(batch)
-        attention = inputs.attention(heads, sinks is not None)
+        attention = inputs.attention(spec, sinks is not None)
         queries = rotate_and_store(
-            qkv, rotary, heads, store, inputs.positions, attention.written, query_norm, key_norm
+            qkv, rotary, spec, kv_cache, inputs.positions, attention.written, query_norm, key_norm
         )
-        out = attention.run(queries, inputs.positions, store, sinks)
-        if heads.gated:
-            scale_by_gates(out, qkv[:, -out.shape[1] :])
+        out = attention.run(queries, inputs.positions, kv_cache, sinks)
+        if spec.gated:
+            out = gate(qkv[:, -out.shape[1] :], out, "sigmoid")
         return self.take_outputs(out, batch) if outputs_only else out
 
     def take_outputs(self, x: Tensor, batch: Batch) -> Tensor:
         return x.index_select(0, self._inputs(batch).outputs)
 
-    def process_logits(self, logits: Tensor, edits: LogitsProcessorBatch) -> Tensor:
-        e = edits
-        return edit(logits, *self._gpu.upload([e.rows, e.masks, e.changes.view("int32"), e.starts]))
+    def process_logits(self, logits: Tensor, processors: LogitsProcessorBatch) -> Tensor:
+        arrays = [processors.rows, processors.masks, processors.changes.view("int32"), processors.starts]
+        return process_logits(logits, *self._gpu.upload(arrays))
 
     def sample(self, logits: Tensor, sampling: Sampling) -> Tensor:
-        s = sampling
-        return sample(logits, self._gpu.upload([s.temperature, s.top_k, s.top_p, s.min_p, s.draws]))
+        return sample(logits, self._gpu.upload([getattr(sampling, name) for name in SAMPLING_DTYPES]))
 
     def upload(self, array: Ints) -> Tensor:
         return self._gpu.upload([array])[0]
@@ -186,19 +174,19 @@ class CudaOps(Ops):
         sizes = GRAPH_SIZES[: bisect_left(GRAPH_SIZES, max_sequences) + 1] if self._graphs else []
         self._backends.largest_graph = max(sizes, default=0)
 
-        def rehearse() -> Tensor:
+        def warm_up() -> Tensor:
             return forward(self._bound.batch)
 
-        # The largest step comes first: it compiles the kernels, and finds a lack of memory now.
+        # Warm up with the largest step. That compiles the kernels, and finds a lack of memory at start-up.
         self._bound = self._ungraphed
         self._bound.bind(EMPTY_BATCH, max_tokens)
-        rehearse()
+        warm_up()
         graphs = {}
-        for size in reversed(sizes):  # The smaller ones then fit in the memory of the first.
+        for size in reversed(sizes):  # Capture the largest graph first, so that the others fit in its memory.
             self._bound = Inputs(self._gpu, self._backends, size)
             self._bound.bind(EMPTY_BATCH, size)
-            rehearse()
-            graphs[size] = self._bound, self._gpu.capture(rehearse)
+            warm_up()
+            graphs[size] = self._bound, self._gpu.capture(warm_up)
 
         def run(batch: Batch) -> Tensor:
             tokens = len(batch.token_ids)

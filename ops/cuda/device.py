@@ -1,14 +1,13 @@
-"""Copies, waits and graphs. Nothing here makes the host wait for the GPU, except a fence."""
+"""Uploads, fences and CUDA graphs. Only a fence makes the host wait for the GPU."""
 
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-
-from radixserve.ops import host
 
 # Triton compiles a kernel anew for a pointer that is not aligned to 16 bytes.
 ALIGN_WORDS = 4
@@ -21,15 +20,13 @@ class Gpu:
         self.name: str = properties.name
         self.multiprocessors: int = properties.multi_processor_count
         self.shared_bytes: int = properties.shared_memory_per_block_optin
-        self._graph_memory = torch.cuda.graph_pool_handle()  # Graphs run one at a time, so they share it.
-
-    def free_memory(self) -> int:
-        torch.cuda.empty_cache()
-        return torch.cuda.mem_get_info(self.device)[0]
+        # Graphs run one at a time, so they share one memory pool.
+        self._graph_memory = torch.cuda.graph_pool_handle()
 
     def staging(self, words: int) -> Tensor:
-        """Pinned memory, which PyTorch hands out again only once the copies that read it are done."""
-        torch.cuda.set_device(self.device)  # Each thread has its own, and every step starts here.
+        """Pinned host memory. PyTorch reuses it only once the copies that read it are done."""
+        # The current device is set for each thread, and every step starts with this call.
+        torch.cuda.set_device(self.device)
         return torch.empty(words, dtype=torch.int32, pin_memory=True)
 
     def fence(self) -> Callable[[], None]:
@@ -38,7 +35,7 @@ class Gpu:
         return wait
 
     def capture(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        """Record the kernels that `run` launches. The result replays them, on the same addresses."""
+        """Capture `run` in a CUDA graph. The result replays its kernels, on the same addresses."""
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, self._graph_memory, capture_error_mode="thread_local"):
             result = run()
@@ -50,17 +47,15 @@ class Gpu:
         return replay
 
     def upload(
-        self, arrays: Sequence[NDArray[Any]], rooms: Sequence[int] = (), into: Tensor | None = None
+        self, arrays: Sequence[NDArray[Any]], capacities: Sequence[int] = (), into: Tensor | None = None
     ) -> list[Tensor]:
-        """Arrays of int32 or float32, flattened, in one copy.
+        """Upload several arrays in one copy, each flattened, as int32 or float32.
 
-        With `rooms`, they get those lengths, and so fixed addresses in `into`. All but the last are
-        filled up with zeros.
+        With `capacities`, the tensors get those lengths, and so fixed addresses in `into`, as a CUDA graph
+        needs. All but the last are then padded with zeros.
         """
-        lengths = rooms or [array.size for array in arrays]
-        offsets = [0]
-        for length in lengths:
-            offsets.append(offsets[-1] + length + -length % ALIGN_WORDS)
+        lengths = capacities or [array.size for array in arrays]
+        offsets = [0, *accumulate(length + -length % ALIGN_WORDS for length in lengths)]
         staged = self.staging(offsets[-2] + arrays[-1].size)
         words = staged.numpy()
         words[: offsets[-2]] = 0
@@ -69,7 +64,7 @@ class Gpu:
         views = []
         for array, offset, length in zip(arrays, offsets, lengths, strict=False):
             floats = array.dtype.kind == "f"
-            # An array that outgrows its room fails here, and does not spill into the next.
+            # An array that exceeds its capacity fails here, and does not spill into the next array.
             words[offset : offset + length][: array.size].view(np.float32 if floats else np.int32)[:] = (
                 array.ravel()
             )
@@ -80,14 +75,11 @@ class Gpu:
 
 
 class Interpreter(Gpu):
-    """Host memory in place of a GPU's, for kernels that Triton interprets."""
+    """Stands in for a GPU with host memory, when Triton interprets its kernels."""
 
     def __init__(self) -> None:
         self.device, self.name = torch.device("cpu"), "Triton's interpreter"
         self.multiprocessors, self.shared_bytes = 2, 0
-
-    def free_memory(self) -> int:
-        return host.free_memory()
 
     def staging(self, words: int) -> Tensor:
         return torch.empty(words, dtype=torch.int32)

@@ -1,7 +1,8 @@
-"""Cuts a step's attention into work for the GPU. It is plain data, made with NumPy.
+"""Divides a step's attention into tiles for the GPU. A plan is plain data, made with NumPy.
 
-A query can have several *results*, each over some of its keys, which are merged at the end. Results are
-numbered: token t's first is t, and the further ones follow the last token's.
+Sequences that share a prefix read its keys together (cascade attention), and long runs of keys are split
+(split-KV). So a query can have several partial *results*, each over some of its keys, which are merged at the
+end. Results are numbered: token t's first result is t, and all further results follow the last token's.
 """
 
 from dataclasses import dataclass
@@ -10,20 +11,23 @@ from typing import NamedTuple
 import numpy as np
 
 from radixserve.ops.batch import Batch, Ints, SlotTable
-from radixserve.ops.specs import Heads
 
-# Fewer shared keys than this cost less to read again than their result does to write and merge.
+# A shared prefix shorter than this costs less to read again than its partial result costs to write and merge.
 MIN_SHARED = 128
-# Sharing takes two more launches a layer, which is about the time to read this many slots.
+# Sharing must save this many slot reads, which take about as long as its two more launches in each layer.
 MIN_SAVED = 4096
-# Groups within groups: a system prompt, a few-shot prefix, a question asked n times.
+# How deep shared prefixes may nest: a system prompt, then few-shot examples, then a question asked n times.
 LEVELS = 3
-# A shorter run of keys would spend more on starting and merging than on reading.
+# The fewest keys in a split. A shorter split would spend more on starting and merging than on reading.
 MIN_SPLIT = 128
 
 
 class Spans(NamedTuple):
-    """In each, results [first, first + queries) read the keys at [low, high), in slots[start + position]."""
+    """Pieces of attention, with an entry for each in every array.
+
+    In a span, results [first, first + queries) read the keys at positions [low, high). The key at a position
+    is in slots[start + position].
+    """
 
     first: Ints
     queries: Ints
@@ -37,42 +41,44 @@ class Spans(NamedTuple):
 
 @dataclass(slots=True)
 class Plan:
-    spans: Spans  # each sequence's own keys, then those that groups share, and any before those
-    slots: Ints  # those of each span, in turn
-    tokens: Ints  # each result's token
+    # First comes a span for each sequence's own keys. Then come the shared prefixes, each followed by the
+    # keys before it that only some of its sequences' windows reach.
+    spans: Spans
+    slots: Ints  # the slots of each span in turn
+    tokens: Ints  # [results] the token that each result belongs to
+
+
+def pad(array: Ints, count: int, value: int = 0) -> Ints:
+    """The array with `count` more entries of `value`."""
+    return np.concatenate([array, np.full(count, value, np.int32)])
 
 
 def _expand(counts: Ints) -> tuple[Ints, Ints]:
-    """Each index as often as its count, and beside it 0, 1, 2 and so on."""
+    """Repeat each index i counts[i] times, and number each index's repeats from 0."""
     index = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
     return index, (np.arange(len(index)) - _offsets(counts)[index]).astype(np.int32)
 
 
 def _offsets(counts: Ints) -> Ints:
+    """The exclusive prefix sum."""
     return np.cumsum(counts, dtype=np.int32) - counts
 
 
-def oldest_keys(positions: Ints, heads: Heads) -> Ints:
-    """The first position that each query sees."""
-    if not heads.window:
-        return np.zeros_like(positions)
-    oldest = positions // heads.window * heads.window if heads.chunked else positions + 1 - heads.window
-    return np.maximum(oldest, 0, dtype=np.int32)
-
-
 def _groups(decoding: Ints, positions: Ints, shared: Ints, oldest: Ints) -> list[tuple[Ints, int, int]]:
-    """Sequences that are worth reading keys [low, high) together, outermost first.
+    """Groups of sequences that gain by reading keys [low, high) together, outermost first.
 
-    Only those with one query take part: a prompt's many queries fill tiles by themselves.
+    Only the `decoding` sequences take part, because a prompt's many queries fill tiles by themselves.
     """
     if len(decoding) < 2:
         return []
     common = np.minimum.reduceat(shared[: decoding[-1] + 1], decoding[:-1] + 1)
     common = np.minimum(common, np.minimum(positions[:-1], positions[1:]))
-    # Slots are in common only where all windows reach, those of the prompts in between included.
+    # Two sequences have slots in common only where both their windows reach, and so do the windows of any
+    # prompts between them.
     covered = np.maximum.reduceat(oldest[: decoding[-1] + 1], decoding[:-1] + 1)
     covered, groups = np.maximum(covered, oldest[decoding[:-1]]), []
-    for _ in range(LEVELS - bool(oldest.any())):  # The keys before a window's group take one level's room.
+    # With windows, the keys before a group take up one level's room in a CUDA graph's plan.
+    for _ in range(LEVELS - bool(oldest.any())):
         edges = np.flatnonzero(np.diff(common - covered >= MIN_SHARED, prepend=False, append=False)).tolist()
         for begin, end in zip(edges[::2], edges[1::2], strict=True):
             low, high = int(covered[begin:end].max()), int(common[begin:end].min())
@@ -84,7 +90,10 @@ def _groups(decoding: Ints, positions: Ints, shared: Ints, oldest: Ints) -> list
 
 
 def plan_attention(batch: Batch, table: SlotTable, oldest: Ints, padding: int = 0) -> Plan:
-    """The last `padding` sequences have one token, and read slot 0 whatever the table says."""
+    """Find the spans of a step. `oldest` is the first position that each token sees.
+
+    The last `padding` sequences have one token, and read slot 0 whatever the table says.
+    """
     count = np.bincount(batch.sequences).astype(np.int32)
     first = _offsets(count)
     positions, low = batch.positions[first], oldest[first]
@@ -95,7 +104,7 @@ def plan_attention(batch: Batch, table: SlotTable, oldest: Ints, padding: int = 
         shared.append((results, len(members), table.starts[members[0]], begin, end))
         tokens.append(first[members])
         results += len(members)
-        behind = members[low[members] < begin]  # Their windows start before the others'.
+        behind = members[low[members] < begin]  # These members' windows start before the group's keys.
         for member, start in zip(behind.tolist(), table.starts[behind].tolist(), strict=True):
             shared.append((results, 1, start, low[member], begin))
             results += 1
@@ -104,7 +113,7 @@ def plan_attention(batch: Batch, table: SlotTable, oldest: Ints, padding: int = 
     own = np.stack([first, count, table.starts, low, positions + count])
     spans = Spans(*np.concatenate([own, np.array(shared, np.int32).reshape(-1, len(own)).T], axis=1))
 
-    # Only what is read goes to the GPU, so a shared prefix's slots go once.
+    # Only the slots that a span reads are uploaded, so a shared prefix's slots are uploaded once.
     runs = zip((spans.start + spans.low).tolist(), (spans.start + spans.high).tolist(), strict=True)
     slots = np.concatenate([table.slots[begin:end] for begin, end in runs])
     offsets = _offsets(spans.high - spans.low)
@@ -115,9 +124,10 @@ def plan_attention(batch: Batch, table: SlotTable, oldest: Ints, padding: int = 
 def cut_tiles(
     spans: Spans, tokens: Ints, positions: Ints, oldest: Ints, height: int, splits: int
 ) -> tuple[Ints, Ints]:
-    """Spans of at most `height` queries, longest first, and the tokens of all results.
+    """Cut spans into tiles of at most `height` queries. Returns [tiles, 5] and each result's token.
 
-    Long runs of keys are split, at most `splits` times in all, so that few queries still fill the GPU.
+    A tile has the fields of a span, and the longest tile comes first. Long runs of keys are split, at most
+    `splits` times in all, so that even a few queries fill the GPU.
     """
     index, nth = _expand(-(-spans.queries // height))
     first, count, start, low, high = spans.take(index)
@@ -139,7 +149,11 @@ def cut_tiles(
 
 
 def list_merges(tokens: Ints, queries: int) -> tuple[Ints, Ints]:
-    """For each token with further results: itself, and where the second array lists them."""
+    """List the partial results to merge, as `merges` and `sources`.
+
+    Each token with further results has a row (token, begin, end) in `merges`. Those results are
+    sources[begin:end].
+    """
     counts = np.bincount(tokens[queries:]).astype(np.int32)
     merged, offsets = np.flatnonzero(counts), _offsets(counts)
     merges = np.stack([merged, offsets[merged], (offsets + counts)[merged]], axis=1, dtype=np.int32)

@@ -1,4 +1,4 @@
-"""Cuts a step's recurrent work into pieces for the GPU. It is plain data, made with NumPy."""
+"""Divides a step's recurrent work into pieces for the GPU. A plan is plain data, made with NumPy."""
 
 from typing import Generic, NamedTuple, TypeVar
 
@@ -7,18 +7,22 @@ from torch import Tensor
 
 from radixserve.ops.batch import Batch, Ints, StateTable
 
-CHUNK = 64  # tokens: the height of one Hopper matrix instruction
+CHUNK = 64  # tokens in a chunk: the height of one Hopper matrix instruction
 
 Array = TypeVar("Array", Ints, Tensor)
 
 
 class StatePlan(NamedTuple, Generic[Array]):
-    """A sequence with one token is a *single*. Any other is a *run* of chunks, and each save ends a chunk."""
+    """The work of a step's delta nets.
 
-    singles: Array  # [singles, 3]: the token, its own state or -1 for padding, and its save
-    chunks: Array  # [chunks, 4]: the first token, the count, the save after the last, and the run
-    runs: Array  # [runs, 2]: the first chunk, and the end
-    own: Array  # [runs]
+    A sequence with one token in the step is a *single*. Any other is a *run*, which is cut into chunks. A
+    token after which the state is saved always ends a chunk.
+    """
+
+    singles: Array  # [singles, 3]: the token, the sequence's state (-1 for padding), and the state to save to
+    chunks: Array  # [chunks, 4]: the first token, the token count, the state to save to, and the run
+    runs: Array  # [runs, 2]: the first chunk, and the chunk after the last
+    own: Array  # [runs]: the sequence's state
 
 
 def plan_states(batch: Batch, table: StateTable) -> StatePlan[Ints]:

@@ -11,9 +11,10 @@ from transformers import AutoModelForCausalLM
 from radixserve.engine.pools import Pools
 from radixserve.models.config import load_config
 from radixserve.models.decoder import Decoder
-from radixserve.models.layers import Parts, Shard
+from radixserve.models.layers.context import BuildContext, Shard
 from radixserve.models.weights import Safetensors
 from radixserve.ops.batch import Batch, SlotTable, StateTable
+from radixserve.ops.formats import FLOAT
 from radixserve.ops.select import select_ops
 from tests.checkpoints import VOCAB
 
@@ -30,24 +31,25 @@ def their_logits(folder, tokens=tuple(TOKENS)):
     return logits_of(AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), tokens)
 
 
-def load(folder, parts, weights=None):
-    model = Decoder(parts, load_config(folder))
+def load(folder, ops, shard=None, weights=None, format=FLOAT):
+    """The loaded Decoder, and its BuildContext."""
+    ctx = BuildContext(ops, load_config(folder), shard or Shard(), format)
+    model = Decoder(ctx)
     weights = weights or Safetensors(sorted(folder.glob("*.safetensors")))
-    for layer in parts.loadable:
+    for layer in ctx.loadable:
         layer.load(weights)
-    return model
+    return model, ctx
 
 
-def our_logits(folder, ops, shard=None, weights=None, int8=False):
-    """In chunks, the last ones of one token."""
-    parts = Parts(ops, shard or Shard(), int8)
-    model = load(folder, parts, weights)
-    Pools(parts, {"full": len(TOKENS), "window": len(TOKENS), "recurrent": 1})
+def our_logits(folder, ops, shard=None, weights=None, format=FLOAT):
+    """The logits of TOKENS, computed in chunks of which the last three have one token."""
+    model, ctx = load(folder, ops, shard, weights, format)
+    Pools(ctx, {"full": len(TOKENS), "window": len(TOKENS), "recurrent": 1})
     forward, zero, logits = ops.compile(model.forward, 100, 1), np.zeros(1, np.int32), []
     table = SlotTable(np.arange(len(TOKENS), dtype=np.int32), zero, zero)
-    tables = {layer.heads.pool: table for layer in parts.attention}
+    tables = {layer.spec.pool: table for layer in ctx.attention}
     for positions in np.split(table.slots, [100, 147, 148, 149]):
-        states = StateTable(zero, np.full_like(positions, -1)) if parts.recurrent else None
+        states = StateTable(zero, np.full_like(positions, -1)) if ctx.recurrent else None
         rows = model.embedding.rows_of(TOKENS[positions])
         batch = Batch(rows, positions, 0 * positions, positions - positions[0], tables, states)
         logits.append(model.logits(forward(batch)))
@@ -55,7 +57,7 @@ def our_logits(folder, ops, shard=None, weights=None, int8=False):
 
 
 def shards_logits(folder, size=2):
-    """Each shard's, with threads for ranks."""
+    """The logits that each rank gets under tensor parallelism, with a thread for each rank."""
     barrier, parts = threading.Barrier(size, timeout=60), [None] * size
 
     def run(rank):

@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from radixserve import LoadError
 from radixserve.models.config import load_config
 from radixserve.models.decoder import Decoder
-from radixserve.models.layers import Parts, Shard
+from radixserve.models.layers.context import BuildContext, Shard
 from radixserve.ops.select import select_ops
 from tests.checkpoints import FAMILIES, LINEAR, tiny_config
 
@@ -43,12 +43,12 @@ def published(shared, name):
 
 def build(folder, raw, dtype="float32", shard=None):
     (folder / "config.json").write_text(json.dumps(raw))
-    parts = Parts(select_ops("cpu", dtype, "reference", 1), shard or Shard())
-    return Decoder(parts, load_config(folder)), parts
+    ctx = BuildContext(select_ops("cpu", dtype, "reference", 1), load_config(folder), shard or Shard())
+    return Decoder(ctx), ctx
 
 
-def size(parts):
-    return sum(layer.size for layer in parts.loadable)
+def size(ctx):
+    return sum(layer.size for layer in ctx.loadable)
 
 
 def tiny_raw(family, **changes):
@@ -63,8 +63,8 @@ def test_every_published_config_is_covered(shared):
 
 @pytest.mark.parametrize("name", BILLIONS)
 def test_published_configs_build_with_their_size_and_rope(shared, tmp_path, name):
-    model, parts = build(tmp_path, published(shared, name) | {"quantization_config": None})
-    assert size(parts) / 4e9 == pytest.approx(BILLIONS[name], abs=0.005)
+    model, ctx = build(tmp_path, published(shared, name) | {"quantization_config": None})
+    assert size(ctx) / 4e9 == pytest.approx(BILLIONS[name], abs=0.005)
 
     config = AutoConfig.from_pretrained(tmp_path).get_text_config()
     with torch.device("meta"):
@@ -72,7 +72,7 @@ def test_published_configs_build_with_their_size_and_rope(shared, tmp_path, name
     weightless = sum(
         2 * config.head_dim for module, _ in theirs.named_modules() if module.endswith("qk_norm")
     )
-    assert size(parts) == 4 * (theirs.num_parameters() + weightless)
+    assert size(ctx) == 4 * (theirs.num_parameters() + weightless)
 
     rotary = type(theirs.model.rotary_emb)(config)
     for layer, block in enumerate(model.blocks):
@@ -88,8 +88,8 @@ def test_published_configs_build_with_their_size_and_rope(shared, tmp_path, name
     ("name", "gigabytes"), [("gpt-oss-20b", 13.8), ("gpt-oss-120b", 65.3), ("Qwen3-32B-FP8", 35.3)]
 )
 def test_quantized_configs_keep_their_packed_size(shared, tmp_path, name, gigabytes):
-    _, parts = build(tmp_path, published(shared, name), "bfloat16")
-    assert size(parts) / 1e9 == pytest.approx(gigabytes, abs=0.05)
+    _, ctx = build(tmp_path, published(shared, name), "bfloat16")
+    assert size(ctx) / 1e9 == pytest.approx(gigabytes, abs=0.05)
 
 
 def test_building_allocates_no_weights(shared, tmp_path):
@@ -107,7 +107,7 @@ def test_building_allocates_no_weights(shared, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "full", "window", "recurrent", "reach", "eos_ids"),
+    ("name", "full", "window", "recurrent", "size", "eos_ids"),
     [
         ("gpt-oss-20b", 12, 12, 0, 128, {200002}),
         ("Llama-4-Scout-17B-16E-Instruct", 12, 36, 0, 8192, {200001, 200007, 200008}),
@@ -116,11 +116,11 @@ def test_building_allocates_no_weights(shared, tmp_path):
         ("Qwen2.5-0.5B", 24, 0, 0, 0, {151643}),
     ],
 )
-def test_layers_register_with_their_pools(shared, tmp_path, name, full, window, recurrent, reach, eos_ids):
-    _, parts = build(tmp_path, published(shared, name))
-    found = sorted((layer.heads.pool, layer.heads.window) for layer in parts.attention)
-    assert found == [("full", 0)] * full + [("window", reach)] * window
-    assert len(parts.recurrent) == recurrent
+def test_layers_register_with_their_pools(shared, tmp_path, name, full, window, recurrent, size, eos_ids):
+    _, ctx = build(tmp_path, published(shared, name))
+    found = sorted((layer.spec.pool, layer.spec.kernel_window[0]) for layer in ctx.attention)
+    assert found == [("full", 0)] * full + [("window", size)] * window
+    assert len(ctx.recurrent) == recurrent
     assert load_config(tmp_path).eos_ids == eos_ids
 
 

@@ -4,19 +4,32 @@ import weakref
 
 import numpy as np
 import pytest
+import torch
 from torch.testing import assert_close
 
 from benchmark.dataset import load_problems, shots
 from benchmark.perplexity import perplexity
 from radixserve import LLM, SamplingParams
 from radixserve.errors import LoadError
-from radixserve.models.layers import Parts
 from radixserve.ops.cpu import _core
+from radixserve.ops.formats import INT8
 from radixserve.ops.select import select_ops
-from tests.checkpoints import FAMILIES, FULL, LINEAR, SLIDING, VOCAB, layers, random_model, save
-from tests.models.logits import load, logits_of, our_logits, shards_logits, their_logits
+from tests.checkpoints import (
+    FAMILIES,
+    FULL,
+    LINEAR,
+    SLIDING,
+    THREE_POOLS_WINDOW,
+    VOCAB,
+    layers,
+    random_model,
+    save,
+    save_three_pools,
+    three_pools_model,
+)
+from tests.models.logits import TOKENS, load, logits_of, our_logits, shards_logits, their_logits
 
-MIXTURES = ["gpt-oss", "qwen3-next", "qwen3.5-moe", "qwen3-moe", "llama4"]
+MOE_FAMILIES = ["gpt-oss", "qwen3-next", "qwen3.5-moe", "qwen3-moe", "llama4"]
 
 
 @pytest.mark.parametrize("kernels", ["reference", *(k for k in _core.instruction_sets() if "vnni" not in k)])
@@ -28,17 +41,16 @@ def test_logits_match_transformers(tiny, family, dtype, worst, mean, kernels):
     ).abs()
     # Rounding sends a token to another expert where two nearly tie. In bfloat16, transformers' own
     # logits stray like this at up to 3 of these tokens.
-    rerouted = 4 if dtype == "bfloat16" and family in MIXTURES else 0
+    rerouted = 4 if dtype == "bfloat16" and family in MOE_FAMILIES else 0
     assert (error.amax(1) >= worst).sum() <= rerouted and error.mean() < mean
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_int8_logits_are_near_transformers_with_smaller_weights(tiny, family):
     ops = select_ops("cpu", "bfloat16", "auto", 2)
-    error = (our_logits(tiny(family), ops, int8=True) - their_logits(tiny(family))).abs()
+    error = (our_logits(tiny(family), ops, format=INT8) - their_logits(tiny(family))).abs()
     assert error.median() < 0.05 * their_logits(tiny(family)).std()
-    plain, rounded = Parts(ops), Parts(ops, int8=True)
-    load(tiny(family), plain), load(tiny(family), rounded)
+    (_, plain), (_, rounded) = load(tiny(family), ops), load(tiny(family), ops, format=INT8)
     assert sum(layer.size for layer in rounded.loadable) < sum(layer.size for layer in plain.loadable)
 
 
@@ -84,7 +96,7 @@ def test_a_step_holds_no_more_than_its_activations_and_makes_each_rotary_table_o
     for name in ("embed", "rotary", "linear", "attention", "delta_net", "experts", "add_normed"):
         setattr(ops, name, watch(getattr(ops, name)))
     our_logits(tiny(family), ops)
-    assert max(widths) <= load(tiny(family), Parts(ops)).activations < 4 * max(widths)
+    assert max(widths) <= load(tiny(family), ops)[0].activations < 4 * max(widths)
     assert made.count("rotary") == made.count("embed") * (1 + (family == "gemma3"))
 
 
@@ -118,6 +130,17 @@ def test_a_familys_other_settings_match_transformers(tmp_path, variant):
     family, changes = VARIANTS[variant]
     model = random_model(family, **changes)
     ours = our_logits(save(model, tmp_path), select_ops("cpu", "float32", "auto", 1))
+    assert_close(ours, logits_of(model), atol=2e-4, rtol=0)
+
+
+def test_full_window_and_recurrent_layers_run_together(tmp_path):
+    # transformers has no window in this family, so its last layer is given the mask of one.
+    model, back = three_pools_model(), torch.arange(len(TOKENS))[:, None] - torch.arange(len(TOKENS))
+    mask = torch.where((back >= 0) & (back < THREE_POOLS_WINDOW), 0, -torch.inf)[None, None]
+    model.model.layers[-1].self_attn.register_forward_pre_hook(
+        lambda _, args, options: (args, options | {"attention_mask": mask}), with_kwargs=True
+    )
+    ours = our_logits(save_three_pools(tmp_path), select_ops("cpu", "float32", "auto", 1))
     assert_close(ours, logits_of(model), atol=2e-4, rtol=0)
 
 

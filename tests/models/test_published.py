@@ -13,7 +13,7 @@ from torch.testing import assert_close
 from radixserve import LLM, LoadError, SamplingParams
 from radixserve.models.config import load_config
 from radixserve.models.decoder import Decoder
-from radixserve.models.layers import Parts, Shard
+from radixserve.models.layers.context import BuildContext, Shard
 from radixserve.models.weights import DummyWeights, Safetensors
 from radixserve.ops.reference import ReferenceOps
 from radixserve.ops.select import select_ops
@@ -99,9 +99,9 @@ def test_each_layer_knows_its_size_before_it_loads(checkpoint, name):
     folder = checkpoint(name)
     real = Safetensors(sorted(folder.glob("*.safetensors")))
     for weights, shard in [(real, Shard()), (real, Shard(1, 2)), (DummyWeights(CPU), Shard())]:
-        parts = Parts(ReferenceOps(CPU, torch.bfloat16), shard)
-        Decoder(parts, load_config(folder))
-        for layer in parts.loadable:
+        ctx = BuildContext(ReferenceOps(CPU, torch.bfloat16), load_config(folder), shard)
+        Decoder(ctx)
+        for layer in ctx.loadable:
             size, before = layer.size, set(vars(layer))
             layer.load(weights)
             assert size == sum(held_bytes(value) for key, value in vars(layer).items() if key not in before)
@@ -109,9 +109,8 @@ def test_each_layer_knows_its_size_before_it_loads(checkpoint, name):
 
 @pytest.mark.parametrize(("layout", "share"), [("mxfp4", 0.5), ("fp8", 0.6), ("fp8 delta net", 0.6)])
 def test_quantized_weights_stay_packed(published, layout, share):
-    folder, parts = published(layout)[0], Parts(ReferenceOps(CPU, torch.bfloat16))
-    load(folder, parts)
-    packed = [layer.packed for layer in parts.loadable if hasattr(getattr(layer, "packed", None), "inputs")]
+    _, ctx = load(published(layout)[0], ReferenceOps(CPU, torch.bfloat16))
+    packed = [layer.packed for layer in ctx.loadable if hasattr(getattr(layer, "packed", None), "inputs")]
     numbers = sum(p.weight.shape[:-1].numel() * p.inputs for p in packed)
     assert sum(map(held_bytes, packed)) < share * 2 * numbers
 
@@ -141,7 +140,7 @@ DOWN, EXPERT = "model.layers.1.mlp.down_proj.weight", "model.layers.0.mlp.expert
 )
 def test_a_broken_quantized_checkpoint_is_named(published, tmp_path, layout, change, message):
     with pytest.raises(LoadError, match=message):
-        load(changed_copy(published(layout)[0], tmp_path, change), Parts(ReferenceOps(CPU, torch.float32)))
+        load(changed_copy(published(layout)[0], tmp_path, change), ReferenceOps(CPU, torch.float32))
 
 
 def test_modules_left_unquantized_load_even_if_the_config_omits_them(published, tmp_path):

@@ -14,7 +14,7 @@ def ints(values):
 
 
 def batch_of(sequences, outputs=(), share=True):
-    """`sequences` has each one's slots, and the position at which this step starts."""
+    """A batch. Each of `sequences` is its slots, and the position at which this step starts."""
     rows = [list(slots) for slots, _ in sequences]
     shared = [0] + [
         share * next((i for i, (a, b) in enumerate(zip(x, y, strict=False)) if a != b), min(len(x), len(y)))
@@ -24,31 +24,35 @@ def batch_of(sequences, outputs=(), share=True):
     table = SlotTable(ints(slot for row in rows for slot in row), ints(starts), ints(shared))
     tokens = [(s, p) for s, (slots, start) in enumerate(sequences) for p in range(start, len(slots))]
     positions = ints(p for _, p in tokens)
-    return Batch(positions, positions, ints(s for s, _ in tokens), ints(outputs), {"full": table})
+    return Batch(
+        positions, positions, ints(s for s, _ in tokens), ints(outputs), {"full": table, "window": table}
+    )
 
 
 class Layer:
     """An attention layer in which a slot's inputs are always the same."""
 
-    def __init__(self, ops, heads, slots=1000):
+    def __init__(self, ops, spec, slots=1000):
         generator = torch.Generator().manual_seed(1)
-        self.ops, self.heads, self.store = ops, heads, ops.allocate_slots(heads, slots)
-        self.qkv = torch.randn(slots, (heads.queries + 2 * heads.keys) * heads.dim, generator=generator)
+        self.ops, self.spec, self.kv_cache = ops, spec, ops.allocate_slots(spec, slots)
+        self.qkv = torch.randn(
+            slots, (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim, generator=generator
+        )
         self.qkv = self.qkv.to(ops.device)
-        self.frequencies = (0.7 ** torch.arange(heads.dim // 2)).to(ops.device)
+        self.frequencies = (0.7 ** torch.arange(spec.head_dim // 2)).to(ops.device)
         self.extras = {
-            n: Norm(1 + torch.rand(heads.dim, generator=generator).to(ops.device), 1e-6)
+            n: Norm(1 + torch.rand(spec.head_dim, generator=generator).to(ops.device), 1e-6)
             for n in ("query_norm", "key_norm")
         }
-        if heads.window:
-            self.extras["sinks"] = 4 * torch.randn(heads.queries, generator=generator).to(ops.device)
+        if spec.window:
+            self.extras["sinks"] = 4 * torch.randn(spec.num_heads, generator=generator).to(ops.device)
 
     def run(self, sequences, outputs=None, share=True):
         batch = batch_of(sequences, outputs or (), share)
         qkv = self.qkv[[slot for slots, start in sequences for slot in slots[start:]]]
         rotary = self.ops.rotary(self.frequencies, batch)
         return self.ops.attention(
-            qkv, rotary, self.heads, self.store, batch, outputs_only=outputs is not None, **self.extras
+            qkv, rotary, self.spec, self.kv_cache, batch, outputs_only=outputs is not None, **self.extras
         )
 
 

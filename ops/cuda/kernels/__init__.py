@@ -1,7 +1,7 @@
 """Triton kernels, one operation a file. Each computes in float32, whatever it loads and stores.
 
-A model's sizes are compile-time constants, and what differs between steps of one size is read from
-memory. So a kernel is compiled once for a model, and a CUDA graph can replay it on any such step.
+A model's sizes are compile-time constants, and whatever differs between steps of one size is read from
+memory. So a kernel is compiled once for a model, and a CUDA graph can replay it for any step of its size.
 """
 
 from collections.abc import Callable
@@ -10,12 +10,13 @@ from typing import Any
 import triton
 import triton.language as tl
 
-# With TRITON_INTERPRET=1, Triton runs kernels on CPU tensors, slowly. That is how they are checked in CI.
-# It pays by the program, so some kernels give it larger blocks.
+# With TRITON_INTERPRET=1, Triton runs kernels on CPU tensors, which is how CI checks them. The interpreter's
+# time grows with the number of programs, so some kernels give it larger blocks.
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
 jit: Callable[[Callable[..., Any]], Any] = triton.jit
-# For a kernel with a `count` argument. Triton would compile one more for 1, and one for multiples of 16.
+# For a kernel with a `count` argument, so that Triton does not compile it again for a count of 1, and again
+# for multiples of 16.
 jit_counting: Callable[[Callable[..., Any]], Any] = triton.jit(do_not_specialize=["count"])
 power_of_2: Callable[[int], int] = triton.next_power_of_2
 
@@ -25,7 +26,7 @@ WIDEN = tl.constexpr(INTERPRETED)  # The interpreter would multiply bfloat16's b
 
 @jit
 def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor, PRECISION: tl.constexpr = EXACT) -> tl.tensor:
-    """sums + a @ b. The precision applies to float32 alone."""
+    """sums + a @ b. PRECISION applies only to float32 operands."""
     if WIDEN:
         a, b = a.to(tl.float32), b.to(tl.float32)
     return tl.dot(a, b, sums, input_precision=PRECISION)

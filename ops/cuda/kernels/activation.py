@@ -1,4 +1,4 @@
-"""Gates: of a gated weight's values, and of attention's results."""
+"""Gating: the activation of a gated MLP, and the output gate of attention."""
 
 import math
 
@@ -11,17 +11,13 @@ from radixserve.ops.cuda.kernels import jit
 COLUMNS = 1024
 
 CLAMP, CLAMPED_SLOPE = tl.constexpr(specs.CLAMP), tl.constexpr(specs.CLAMPED_SLOPE)
-# (1 + tanh(x)) / 2 is sigmoid(2 x).
+# GELU's tanh form is computed with a sigmoid, since (1 + tanh(x)) / 2 = sigmoid(2 x).
 GELU_SLOPE, GELU_CUBE = tl.constexpr(2 * math.sqrt(2 / math.pi)), tl.constexpr(0.044715)
 
 
 @jit
-def sigmoid(x: tl.tensor) -> tl.tensor:
-    return 1 / (1 + tl.exp(-x))
-
-
-@jit
 def gated(gates: tl.tensor, values: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """Join gates and values by one of the activations that specs.py defines."""
     if ACTIVATION == "clamped":
         gates, values = tl.minimum(gates, CLAMP), tl.minimum(tl.maximum(values, -CLAMP), CLAMP) + 1
         opening = CLAMPED_SLOPE * gates
@@ -33,34 +29,30 @@ def gated(gates: tl.tensor, values: tl.tensor, ACTIVATION: tl.constexpr) -> tl.t
 
 
 @jit
-def _join(
-    x: tl.tensor, out: tl.tensor, ACTIVATION: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr
-) -> None:
-    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    at, inside = x + row * 2 * WIDTH + column, column < WIDTH
-    gates, values = tl.load(at, inside, 0).to(tl.float32), tl.load(at + WIDTH, inside, 0).to(tl.float32)
-    tl.store(out + row * WIDTH + column, gated(gates, values, ACTIVATION), inside)
-
-
-@jit
 def _gate(
-    x: tl.tensor, gates: tl.tensor, STRIDE: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr
+    gates: tl.tensor,
+    values: tl.tensor,
+    out: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    GATES_STRIDE: tl.constexpr,
+    VALUES_STRIDE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    at, inside = x + row * WIDTH + column, column < WIDTH
-    opening = sigmoid(tl.load(gates + row * STRIDE + column, inside, 0).to(tl.float32))
-    tl.store(at, tl.load(at, inside, 0).to(tl.float32) * opening, inside)
+    g = tl.load(gates + row * GATES_STRIDE + column, column < WIDTH, 0).to(tl.float32)
+    v = tl.load(values + row * VALUES_STRIDE + column, column < WIDTH, 0).to(tl.float32)
+    y = v * tl.sigmoid(g) if ACTIVATION == "sigmoid" else gated(g, v, ACTIVATION)
+    tl.store(out + row * WIDTH + column, y, column < WIDTH)
 
 
-def join_halves(x: Tensor, activation: specs.Activation) -> Tensor:
-    """A row of x has its gates, then its values."""
-    rows, width = len(x), x.shape[1] // 2
-    out = x.new_empty(rows, width)
-    _join[rows, -(-width // COLUMNS)](x, out, activation, width, COLUMNS)
+def gate(gates: Tensor, values: Tensor, activation: str) -> Tensor:
+    """Join gates and values by an MLP's activation, or as sigmoid(gates) * values for "sigmoid".
+
+    Both are [rows, width], and may be some columns of a wider tensor.
+    """
+    (rows, width), out = values.shape, values.new_empty(values.shape)
+    _gate[rows, -(-width // COLUMNS)](
+        gates, values, out, activation, gates.stride(0), values.stride(0), width, COLUMNS
+    )
     return out
-
-
-def scale_by_gates(x: Tensor, gates: Tensor) -> None:
-    """x *= sigmoid(gates), where the gates are some columns of a wider tensor."""
-    rows, width = x.shape
-    _gate[rows, -(-width // COLUMNS)](x, gates, gates.stride(0), width, COLUMNS)

@@ -1,6 +1,7 @@
-"""Paged attention over the tiles of a plan, and the merge of a query's partial results.
+"""Paged attention over the tiles of plan.py, and the merge of a query's partial results.
 
-A result is a softmax-weighted sum over some keys, with the base-2 logarithm of the softmax's denominator.
+A result is a softmax-weighted sum of values over some keys. Its `lse` is the base-2 logarithm of that
+softmax's denominator.
 """
 
 import math
@@ -9,25 +10,26 @@ import triton.language as tl
 from torch import Tensor
 
 from radixserve.ops.cuda.kernels import dot, jit, power_of_2
-from radixserve.ops.specs import Heads
+from radixserve.ops.specs import AttentionSpec
 
-# Query heads in a tile: the height of one Hopper matrix instruction. At this height a block of keys
-# takes less time to multiply than to read, so one shape serves decoding too.
+# Query heads in a tile: the height of one Hopper matrix instruction. At this height, a block of keys takes
+# less time to multiply than to read, so the same tile serves decoding too.
 TILE_ROWS = 64
 # Two blocks of keys and two of values fit the 99 KB of shared memory of the smallest recent GPUs.
 BLOCK_BYTES = 16 << 10
-# Keys are read through their slots, so each block ahead takes two stages. Where there is room, it is two.
+# Pipeline stages. Keys are read through their slots, so prefetching one block takes two stages. A GPU with
+# DEEP_SHARED_BYTES of shared memory prefetches two blocks.
 STAGES, DEEP_STAGES, DEEP_SHARED_BYTES = 3, 5, 160 << 10
-MERGE_PARTS = 16
+MERGE_PARTS = 16  # partial results that the merge reads at a time
 
 LOG2_E = tl.constexpr(math.log2(math.e))
-LOWEST = tl.constexpr(-1e30)  # Unlike -inf, it can be subtracted from itself.
+LOWEST = tl.constexpr(-1e30)  # Unlike -inf, this can be subtracted from itself without giving NaN.
 
 
 @jit
 def _attend(
     queries: tl.tensor,
-    store: tl.tensor,
+    kv_cache: tl.tensor,
     sinks: tl.tensor,
     positions: tl.tensor,
     slots: tl.tensor,
@@ -35,19 +37,19 @@ def _attend(
     tiles: tl.tensor,
     tile_count: tl.tensor,
     results: tl.tensor,
-    totals: tl.tensor,
+    lse: tl.tensor,
     SCALE: tl.constexpr,
     WINDOW: tl.constexpr,
-    CHUNKED: tl.constexpr,
-    KEYS: tl.constexpr,
+    CHUNKED_LOCAL: tl.constexpr,
+    KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    key_head, lane, d = tl.program_id(0), tl.arange(0, ROWS), tl.arange(0, PADDED_DIM)[None, :]
-    head = key_head * GROUP + lane % GROUP
+    kv_head, lane, d = tl.program_id(0), tl.arange(0, ROWS), tl.arange(0, PADDED_DIM)[None, :]
+    head = kv_head * GROUP + lane % GROUP
     for index in range(tl.program_id(1), tl.load(tile_count), tl.num_programs(1)):
         tile = tiles + 5 * index
         result, used = tl.load(tile) + lane // GROUP, lane // GROUP < tl.load(tile + 1)
@@ -55,18 +57,18 @@ def _attend(
         token = tl.load(tokens + result, used, 0)
         position = tl.load(positions + token)[:, None]
         if WINDOW:
-            oldest = position // WINDOW * WINDOW if CHUNKED else position + 1 - WINDOW
-        q = tl.load(queries + (token.to(tl.int64) * KEYS * GROUP + head)[:, None] * DIM + d, d < DIM, 0)
+            oldest = position // WINDOW * WINDOW if CHUNKED_LOCAL else position + 1 - WINDOW
+        q = tl.load(queries + (token.to(tl.int64) * KV_HEADS * GROUP + head)[:, None] * DIM + d, d < DIM, 0)
 
         peak, total = tl.full((ROWS,), LOWEST, tl.float32), tl.zeros((ROWS,), tl.float32)
-        if sinks is not None:  # They count once, in each query's first result.
+        if sinks is not None:  # A sink must count once, so it goes into each query's first result.
             peak = tl.where(result == token, tl.load(sinks + head) * LOG2_E, peak)
             total = tl.where(result == token, 1.0, total)
         sums = tl.zeros((ROWS, PADDED_DIM), tl.float32)
         for first in range(low, high, BLOCK):
             key = first + tl.arange(0, BLOCK)
             slot = tl.load(slots + start + key, key < high, 0).to(tl.int64)
-            entry = store + (slot * 2 * KEYS + key_head)[:, None] * DIM + d
+            entry = kv_cache + (slot * 2 * KV_HEADS + kv_head)[:, None] * DIM + d
             stored = (key < high)[:, None] & (d < DIM)
             scores = dot(q, tl.trans(tl.load(entry, stored, 0)), None) * (SCALE * LOG2_E)
             visible = key[None, :] <= tl.minimum(position, high - 1)
@@ -76,12 +78,12 @@ def _attend(
             higher = tl.maximum(peak, tl.max(scores, 1))
             weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
             peak, total = higher, total * fade + tl.sum(weights, 1)
-            sums = dot(weights.to(q.dtype), tl.load(entry + KEYS * DIM, stored, 0), sums * fade[:, None])
+            sums = dot(weights.to(q.dtype), tl.load(entry + KV_HEADS * DIM, stored, 0), sums * fade[:, None])
 
-        total = tl.maximum(total, 1.0)  # It is less only for a query that saw none of these keys.
-        at = result.to(tl.int64) * KEYS * GROUP + head
+        total = tl.maximum(total, 1.0)  # The total is below 1 only for a query that saw none of these keys.
+        at = result.to(tl.int64) * KV_HEADS * GROUP + head
         tl.store(results + at[:, None] * DIM + d, sums / total[:, None], used[:, None] & (d < DIM))
-        tl.store(totals + at, peak + tl.log2(total), used)
+        tl.store(lse + at, peak + tl.log2(total), used)
 
 
 @jit
@@ -89,7 +91,7 @@ def _merge(
     merges: tl.tensor,
     sources: tl.tensor,
     results: tl.tensor,
-    totals: tl.tensor,
+    lse: tl.tensor,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
@@ -98,12 +100,12 @@ def _merge(
     merge, head, d = merges + 3 * tl.program_id(0), tl.program_id(1), tl.arange(0, PADDED_DIM)
     at, low, high = tl.load(merge).to(tl.int64) * HEADS + head, tl.load(merge + 1), tl.load(merge + 2)
     if low < high:
-        peak, total = tl.load(totals + at), 1.0
+        peak, total = tl.load(lse + at), 1.0
         sums = tl.load(results + at * DIM + d, d < DIM, 0).to(tl.float32)
         for first in range(low, high, PARTS):
             part = first + tl.arange(0, PARTS)
             source = tl.load(sources + part, part < high, 0).to(tl.int64) * HEADS + head
-            scores = tl.load(totals + source, part < high, -float("inf"))
+            scores = tl.load(lse + source, part < high, -float("inf"))
             stored = (part < high)[:, None] & (d < DIM)[None, :]
             values = tl.load(results + source[:, None] * DIM + d[None, :], stored, 0).to(tl.float32)
             higher = tl.maximum(peak, tl.max(scores))
@@ -113,34 +115,35 @@ def _merge(
         tl.store(results + at * DIM + d, sums / total, d < DIM)
 
 
-def tile_rows(heads: Heads) -> int:
-    return max(TILE_ROWS, power_of_2(heads.queries // heads.keys))
+def tile_rows(spec: AttentionSpec) -> int:
+    """The query heads in a tile. A tile holds all the query heads of a KV head, for one token or more."""
+    return max(TILE_ROWS, power_of_2(spec.num_heads // spec.num_kv_heads))
 
 
 def attend(
-    queries: Tensor,
-    heads: Heads,
-    store: Tensor,
+    queries: Tensor,  # [tokens, num_heads, head_dim]
+    spec: AttentionSpec,
+    kv_cache: Tensor,  # [slots, 2, num_kv_heads, head_dim]
     sinks: Tensor | None,
     plan: list[Tensor],  # positions, slots, tokens, tiles and their count
-    programs: int,  # for each key head; each takes every so-manieth tile
-    shared_bytes: int,  # the most that a program may have
-    results: Tensor,  # [results, queries, dim]
-    totals: Tensor,  # [results, queries]
+    programs: int,  # for each KV head; program p takes tiles p, p + programs, and so on
+    shared_bytes: int,  # the most shared memory that a program may have
+    results: Tensor,  # [results, num_heads, head_dim]
+    lse: Tensor,  # [results, num_heads]
 ) -> None:
-    padded = max(power_of_2(heads.dim), 16)
-    block = min(max(BLOCK_BYTES // (padded * store.itemsize), 16), 64)
-    _attend[heads.keys, programs](
-        queries, store, sinks, *plan, results, totals, heads.score_scale, heads.window, heads.chunked,
-        heads.keys, heads.queries // heads.keys, heads.dim, padded, tile_rows(heads), block,
+    padded = max(power_of_2(spec.head_dim), 16)
+    block = min(max(BLOCK_BYTES // (padded * kv_cache.itemsize), 16), 64)
+    _attend[spec.num_kv_heads, programs](
+        queries, kv_cache, sinks, *plan, results, lse, spec.score_scale, *spec.kernel_window,
+        spec.num_kv_heads, spec.num_heads // spec.num_kv_heads, spec.head_dim, padded, tile_rows(spec), block,
         num_warps=4 if block == 64 else 8,
         num_stages=DEEP_STAGES if shared_bytes >= DEEP_SHARED_BYTES else STAGES,
     )  # fmt: skip
 
 
-def merge(merges: Tensor, sources: Tensor, results: Tensor, totals: Tensor) -> None:
-    """Fold each listed query's further results into its first."""
-    _, heads, dim = results.shape
-    _merge[len(merges), heads](
-        merges, sources, results, totals, heads, dim, power_of_2(dim), MERGE_PARTS, num_warps=2
+def merge(merges: Tensor, sources: Tensor, results: Tensor, lse: Tensor) -> None:
+    """Merge each listed query's further results into its first result. plan.list_merges has the format."""
+    _, num_heads, dim = results.shape
+    _merge[len(merges), num_heads](
+        merges, sources, results, lse, num_heads, dim, power_of_2(dim), MERGE_PARTS, num_warps=2
     )

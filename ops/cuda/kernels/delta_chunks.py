@@ -1,13 +1,14 @@
 """The gated delta net for runs of tokens, a chunk at a time on tensor cores.
 
-A chunk starts from the memory S. Up to its token i, S has decayed by exp(G_i), and each token j has added
-k_j u_j. With D_ij = exp(G_i - G_j) for j <= i, and A_ij = beta_i D_ij k_i.k_j for j < i:
+S is a head's *memory*, the [key_dim, value_dim] matrix of its state, as a chunk starts. By the chunk's token
+i, S has decayed by exp(G_i), and each token j has added k_j u_j.
+With D_ij = exp(G_i - G_j) for j <= i, and A_ij = beta_i D_ij k_i.k_j for j < i:
 
     U = W (V - exp(G) K S), where W = (I + A)^-1 diag(beta)
     Y = exp(G) Q S + P U, where P_ij = D_ij q_i.k_j
     S becomes exp(G_last) S + K^T (exp(G_last - G) U)
 
-W and P do not depend on S, so all chunks find theirs at once, and only the rest goes from chunk to chunk.
+W and P do not depend on S, so _solve finds them for all chunks at once. Only _scan runs chunk after chunk.
 """
 
 import torch
@@ -16,11 +17,11 @@ from torch import Tensor
 
 from radixserve.ops.cuda import states
 from radixserve.ops.cuda.kernels import dot, jit, power_of_2
-from radixserve.ops.cuda.kernels.activation import sigmoid
-from radixserve.ops.cuda.kernels.delta_step import gated_norm, log_decay, unit
-from radixserve.ops.specs import DeltaHeads, DeltaWeights
+from radixserve.ops.cuda.kernels.delta_step import gated_norm, l2_normed, log_decay
+from radixserve.ops.specs import DeltaNetSpec, DeltaWeights
 
-# Columns of a memory are independent. At this many, one prompt's 32 heads keep 128 multiprocessors busy.
+# A memory's columns are independent, so _scan splits them among programs. With this many in each, the 32
+# heads of one prompt keep 128 multiprocessors busy.
 SCAN_COLUMNS = 32
 
 CHUNK, DOUBLINGS = tl.constexpr(states.CHUNK), tl.constexpr(states.CHUNK.bit_length() - 1)
@@ -28,7 +29,7 @@ CHUNK, DOUBLINGS = tl.constexpr(states.CHUNK), tl.constexpr(states.CHUNK.bit_len
 
 @jit
 def _rows(chunk: tl.tensor) -> tl.tensor:
-    """Its tokens as [CHUNK, 1], and which of them are its own."""
+    """A chunk's token indices as [CHUNK, 1], and a mask of those that are really in the chunk."""
     lane = tl.arange(0, CHUNK)[:, None]
     return tl.load(chunk).to(tl.int64) + lane, lane < tl.load(chunk + 1)
 
@@ -36,7 +37,7 @@ def _rows(chunk: tl.tensor) -> tl.tensor:
 @jit
 def _inputs(
     qkvz: tl.tensor,
-    before: tl.tensor,  # the inputs before the run's `first` token end here
+    before: tl.tensor,  # points just past the saved inputs that precede the run's `first` token
     token: tl.tensor,
     first: tl.tensor,
     origin: tl.tensor,  # the token that would be at position 0
@@ -44,6 +45,7 @@ def _inputs(
     STRIDE: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> tl.tensor:
+    """The convolution's inputs at these tokens: from this step, from the state, or zeros before position 0."""
     new = tl.load(qkvz + token * STRIDE, inside & (token >= first), 0).to(tl.float32)
     return new + tl.load(before + (token - first) * CHANNELS, inside & (token < first) & (token >= origin), 0)
 
@@ -52,7 +54,7 @@ def _inputs(
 def _convolve(
     qkvz: tl.tensor,
     filters: tl.tensor,
-    recent: tl.tensor,  # [runs, taps - 1, channels]: a copy, since the last chunk overwrites the state's
+    recent: tl.tensor,  # [runs, conv_size - 1, channels]: a copy, as the last chunk overwrites the state's
     memory_ends: tl.tensor,
     positions: tl.tensor,
     chunks: tl.tensor,
@@ -62,35 +64,35 @@ def _convolve(
     STRIDE: tl.constexpr,
     SIZE: tl.constexpr,
     CHANNELS: tl.constexpr,
-    KEYS: tl.constexpr,
+    K_HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
-    TAPS: tl.constexpr,
+    CONV_SIZE: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """A program takes one chunk of a query, key or value head."""
+    """Convolve q, k and v, and store the last inputs in the states. A program takes one head of one chunk."""
     chunk, head, d = chunks + 4 * tl.program_id(0), tl.program_id(1), tl.arange(0, COLUMNS)[None, :]
-    channel = head * KEY_DIM + tl.maximum(head - 2 * KEYS, 0) * (VALUE_DIM - KEY_DIM) + d
-    inside = d < tl.where(head < 2 * KEYS, KEY_DIM, VALUE_DIM)
+    channel = head * KEY_DIM + tl.maximum(head - 2 * K_HEADS, 0) * (VALUE_DIM - KEY_DIM) + d
+    inside = d < tl.where(head < 2 * K_HEADS, KEY_DIM, VALUE_DIM)
     save, run = tl.load(chunk + 2), tl.load(chunk + 3)
     first = tl.load(chunks + 4 * tl.load(runs + 2 * run))
-    sources = (qkvz + channel, recent + (run + 1).to(tl.int64) * (TAPS - 1) * CHANNELS + channel)
+    sources = (qkvz + channel, recent + (run + 1).to(tl.int64) * (CONV_SIZE - 1) * CHANNELS + channel)
     origin = first - tl.load(positions + first)
     token, used = _rows(chunk)
     sums = tl.zeros((CHUNK, COLUMNS), tl.float32)
-    for tap in tl.static_range(TAPS):
-        x = _inputs(*sources, token + (tap + 1 - TAPS), first, origin, used & inside, STRIDE, CHANNELS)
+    for tap in tl.static_range(CONV_SIZE):
+        x = _inputs(*sources, token + (tap + 1 - CONV_SIZE), first, origin, used & inside, STRIDE, CHANNELS)
         sums += x * tl.load(filters + tap * CHANNELS + channel, inside, 0)
-    sums *= sigmoid(sums)
-    if head < 2 * KEYS:
-        sums = unit(sums, 1) * tl.where(head < KEYS, KEY_DIM**-0.5, 1.0)
+    sums *= tl.sigmoid(sums)
+    if head < 2 * K_HEADS:
+        sums = l2_normed(sums, 1) * tl.where(head < K_HEADS, KEY_DIM**-0.5, 1.0)
     tl.store(mixed + token * CHANNELS + channel, sums, used & inside)
 
     last = tl.program_id(0) + 1 == tl.load(runs + 2 * run + 1)
     if last | (save >= 0):
         end, own = tl.max(tl.where(used, token + 1, 0), 0, keep_dims=True), tl.load(owns + run)
-        for tap in tl.static_range(TAPS - 1):
-            kept = _inputs(*sources, end + (tap + 1 - TAPS), first, origin, inside, STRIDE, CHANNELS)
+        for tap in tl.static_range(CONV_SIZE - 1):
+            kept = _inputs(*sources, end + (tap + 1 - CONV_SIZE), first, origin, inside, STRIDE, CHANNELS)
             place = memory_ends + tap * CHANNELS + channel
             if last:
                 tl.store(place + own.to(tl.int64) * SIZE, kept, inside)
@@ -105,32 +107,34 @@ def _solve(
     rates: tl.tensor,
     biases: tl.tensor,
     chunks: tl.tensor,
-    matrices: tl.tensor,  # [tokens, values, 2, CHUNK]: each token's rows of W and P
-    decays: tl.tensor,  # [tokens, values]: G
+    matrices: tl.tensor,  # [tokens, num_v_heads, 2, CHUNK]: each token's rows of W and P
+    decays: tl.tensor,  # [tokens, num_v_heads]: G
     BA_STRIDE: tl.constexpr,
     CHANNELS: tl.constexpr,
-    KEYS: tl.constexpr,
-    VALUES: tl.constexpr,
+    K_HEADS: tl.constexpr,
+    V_HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr,
     PADDED_KEY: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
+    """Compute G, W and P. A program takes one value head of one chunk."""
     head, d = tl.program_id(1), tl.arange(0, PADDED_KEY)[None, :]
     token, used = _rows(chunks + 4 * tl.program_id(0))
     i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
     gates = ba + token * BA_STRIDE + head
-    beta = tl.where(used, sigmoid(tl.load(gates, used, 0).to(tl.float32)), 0)
-    steps = log_decay(tl.load(gates + VALUES, used, 0), tl.load(rates + head), tl.load(biases + head))
+    beta = tl.where(used, tl.sigmoid(tl.load(gates, used, 0).to(tl.float32)), 0)
+    steps = log_decay(tl.load(gates + V_HEADS, used, 0), tl.load(rates + head), tl.load(biases + head))
     g = tl.cumsum(tl.reshape(tl.where(used, steps, 0), (CHUNK,)))
-    tl.store(decays + token * VALUES + head, g[:, None], used)
+    tl.store(decays + token * V_HEADS + head, g[:, None], used)
     fades = tl.exp(tl.where(j <= i, g[:, None] - g[None, :], -float("inf")))
 
-    queries = mixed + token * CHANNELS + head // (VALUES // KEYS) * KEY_DIM + d
-    inside, place = used & (d < KEY_DIM), matrices + (token * VALUES + head) * 2 * CHUNK + j
-    q, k = tl.load(queries, inside, 0), tl.load(queries + KEYS * KEY_DIM, inside, 0)
+    queries = mixed + token * CHANNELS + head // (V_HEADS // K_HEADS) * KEY_DIM + d
+    inside, place = used & (d < KEY_DIM), matrices + (token * V_HEADS + head) * 2 * CHUNK + j
+    q, k = tl.load(queries, inside, 0), tl.load(queries + K_HEADS * KEY_DIM, inside, 0)
     tl.store(place + CHUNK, dot(q, tl.trans(k), None, PRECISION) * fades, used)
     a = tl.where(j < i, dot(k, tl.trans(k), None, PRECISION) * fades * beta, 0)
-    # The inverses of diagonal blocks, joined in pairs. A power series would overflow on repeated keys.
+    # Invert I + A by joining the inverses of its diagonal blocks in pairs. A power series would overflow on
+    # repeated keys.
     inverse = tl.where(i == j, 1.0, tl.where(i ^ j == 1, -a, 0))
     for level in range(1, DOUBLINGS):
         between = tl.where((i ^ j) >> level == 1, a, 0)
@@ -143,7 +147,7 @@ def _scan(
     mixed: tl.tensor,
     matrices: tl.tensor,
     decays: tl.tensor,
-    store: tl.tensor,
+    state_cache: tl.tensor,
     positions: tl.tensor,
     chunks: tl.tensor,
     runs: tl.tensor,
@@ -151,17 +155,18 @@ def _scan(
     out: tl.tensor,
     SIZE: tl.constexpr,
     CHANNELS: tl.constexpr,
-    KEYS: tl.constexpr,
-    VALUES: tl.constexpr,
+    K_HEADS: tl.constexpr,
+    V_HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     PADDED_KEY: tl.constexpr,
     COLUMNS: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
+    """Compute Y and advance S through a run's chunks. A program takes some columns of one value head."""
     head, run, d = tl.program_id(1), tl.program_id(2), tl.arange(0, PADDED_KEY)
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    places = store + (head * KEY_DIM + d[:, None]) * VALUE_DIM + column
+    places = state_cache + (head * KEY_DIM + d[:, None]) * VALUE_DIM + column
     held, own = (d[:, None] < KEY_DIM) & (column < VALUE_DIM), tl.load(owns + run).to(tl.int64)
     begin, end = tl.load(runs + 2 * run), tl.load(runs + 2 * run + 1)
     resumed = tl.load(positions + tl.load(chunks + 4 * begin)) > 0
@@ -173,19 +178,19 @@ def _scan(
             used & (d[None, :] < KEY_DIM),
             used & (column < VALUE_DIM),
         )
-        queries = row + head // (VALUES // KEYS) * KEY_DIM + d[None, :]
-        q, k = tl.load(queries, keyed, 0), tl.load(queries + KEYS * KEY_DIM, keyed, 0)
-        v = tl.load(row + 2 * KEYS * KEY_DIM + head * VALUE_DIM + column, valued, 0)
-        matrix = matrices + (token * VALUES + head) * 2 * CHUNK + tl.arange(0, CHUNK)[None, :]
+        queries = row + head // (V_HEADS // K_HEADS) * KEY_DIM + d[None, :]
+        q, k = tl.load(queries, keyed, 0), tl.load(queries + K_HEADS * KEY_DIM, keyed, 0)
+        v = tl.load(row + 2 * K_HEADS * KEY_DIM + head * VALUE_DIM + column, valued, 0)
+        matrix = matrices + (token * V_HEADS + head) * 2 * CHUNK + tl.arange(0, CHUNK)[None, :]
         w, p = tl.load(matrix, used, 0), tl.load(matrix + CHUNK, used, 0)
-        g = tl.load(decays + token * VALUES + head, used, 0)
-        lowest = tl.min(g)  # G only falls, so this is the last.
+        g = tl.load(decays + token * V_HEADS + head, used, 0)
+        lowest = tl.min(g)  # G only falls, so its minimum is G_last.
 
         rounded = memory.to(k.dtype)
         errors = v.to(tl.float32) - tl.exp(g) * dot(k, rounded, None, PRECISION)
         u = dot(w, errors.to(k.dtype), None, PRECISION)
         y = dot(p, u.to(k.dtype), tl.exp(g) * dot(q, rounded, None, PRECISION), PRECISION)
-        tl.store(out + (token * VALUES + head) * VALUE_DIM + column, y, valued)
+        tl.store(out + (token * V_HEADS + head) * VALUE_DIM + column, y, valued)
         memory = dot(tl.trans(k), (u * tl.exp(lowest - g)).to(k.dtype), memory * tl.exp(lowest), PRECISION)
         save = tl.load(chunks + 4 * index + 2).to(tl.int64)
         if save >= 0:
@@ -196,57 +201,69 @@ def _scan(
 @jit
 def _finish(
     z: tl.tensor,
-    gain: tl.tensor,
+    norm_weight: tl.tensor,
     chunks: tl.tensor,
     out: tl.tensor,
     EPS: tl.constexpr,
     STRIDE: tl.constexpr,
-    VALUES: tl.constexpr,
+    V_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
 ) -> None:
+    """Apply the gated norm to Y, in place."""
     head, d = tl.program_id(1), tl.arange(0, PADDED_DIM)[None, :]
     token, used = _rows(chunks + 4 * tl.program_id(0))
-    place, inside = out + (token * VALUES + head) * DIM + d, used & (d < DIM)
+    place, inside = out + (token * V_HEADS + head) * DIM + d, used & (d < DIM)
     y, gates = (
         tl.load(place, inside, 0).to(tl.float32),
         tl.load(z + token * STRIDE + head * DIM + d, inside, 0),
     )
-    tl.store(place, gated_norm(y, gates, tl.load(gain + d, d < DIM, 0), EPS, DIM), inside)
+    tl.store(place, gated_norm(y, gates, tl.load(norm_weight + d, d < DIM, 0), EPS, DIM), inside)
 
 
 def advance_runs(
     qkvz: Tensor,
     ba: Tensor,
-    h: DeltaHeads,
-    w: DeltaWeights,
-    store: Tensor,
+    spec: DeltaNetSpec,
+    weights: DeltaWeights,
+    state_cache: Tensor,
     positions: Tensor,
     plan: states.StatePlan[Tensor],
     out: Tensor,
 ) -> None:
+    """Run the plan's runs, and write their rows of `out`. Ops.delta_net has the tensors' shapes."""
     tokens, count, exact = len(qkvz), len(plan.chunks) // 4, qkvz.dtype == torch.float32
-    padded_key, padded_value = (max(power_of_2(dim), 16) for dim in (h.key_dim, h.value_dim))
-    memory_ends, precision = store[:, h.values * h.key_dim * h.value_dim :], "tf32x3" if exact else "tf32"
-    shape, tables = (h.channels, h.keys, h.values, h.key_dim), (positions, plan.chunks, plan.runs, plan.own)
-    mixed, matrices = qkvz.new_empty(tokens, h.channels), qkvz.new_empty(tokens, h.values, 2, states.CHUNK)
-    decays = store.new_empty(tokens, h.values)
-    _convolve[count, 2 * h.keys + h.values](
-        qkvz, w.convolution.contiguous(), memory_ends[plan.own], memory_ends, *tables, mixed, qkvz.stride(0),
-        h.state_size, h.channels, h.keys, h.key_dim, h.value_dim, h.taps, max(padded_key, padded_value),
-        num_warps=8,
+    padded_key, padded_value = (max(power_of_2(dim), 16) for dim in (spec.key_dim, spec.value_dim))
+    memory_ends, precision = (
+        state_cache[:, spec.num_v_heads * spec.key_dim * spec.value_dim :],
+        "tf32x3" if exact else "tf32",
+    )
+    shape, tables = (
+        (spec.channels, spec.num_k_heads, spec.num_v_heads, spec.key_dim),
+        (positions, plan.chunks, plan.runs, plan.own),
+    )
+    mixed, matrices = (
+        qkvz.new_empty(tokens, spec.channels),
+        qkvz.new_empty(tokens, spec.num_v_heads, 2, states.CHUNK),
+    )
+    decays = state_cache.new_empty(tokens, spec.num_v_heads)
+    _convolve[count, 2 * spec.num_k_heads + spec.num_v_heads](
+        qkvz, weights.convolution.contiguous(), memory_ends[plan.own], memory_ends, *tables, mixed,
+        qkvz.stride(0), spec.state_size, spec.channels, spec.num_k_heads, spec.key_dim, spec.value_dim,
+        spec.conv_size, max(padded_key, padded_value), num_warps=8,
     )  # fmt: skip
-    _solve[count, h.values](
-        mixed, ba, w.rate, w.bias, plan.chunks, matrices, decays, ba.stride(0), *shape, padded_key, precision,
-        num_warps=4,
+    _solve[count, spec.num_v_heads](
+        mixed, ba, weights.rate, weights.bias, plan.chunks, matrices, decays, ba.stride(0), *shape,
+        padded_key, precision, num_warps=4,
     )  # fmt: skip
     columns = min(SCAN_COLUMNS, padded_value)
-    # Reading ahead would leave no room for a second program on a multiprocessor, which hides more.
-    _scan[-(-h.value_dim // columns), h.values, len(plan.own)](
-        mixed, matrices, decays, store, *tables, out, h.state_size, *shape, h.value_dim, padded_key, columns,
-        precision, num_warps=4, num_stages=1,
+    # _scan does not prefetch. That would leave no room for a second program on a multiprocessor, which hides
+    # more latency than prefetching does.
+    _scan[-(-spec.value_dim // columns), spec.num_v_heads, len(plan.own)](
+        mixed, matrices, decays, state_cache, *tables, out, spec.state_size, *shape, spec.value_dim,
+        padded_key, columns, precision, num_warps=4, num_stages=1,
     )  # fmt: skip
-    _finish[count, h.values](
-        qkvz[:, h.channels :], w.norm.weight, plan.chunks, out, w.norm.eps, qkvz.stride(0), h.values,
-        h.value_dim, padded_value, num_warps=8,
+    _finish[count, spec.num_v_heads](
+        qkvz[:, spec.channels :], weights.norm.weight, plan.chunks, out, weights.norm.eps, qkvz.stride(0),
+        spec.num_v_heads, spec.value_dim, padded_value, num_warps=8,
     )  # fmt: skip

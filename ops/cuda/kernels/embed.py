@@ -1,4 +1,4 @@
-"""Looks tokens up, those that only the GPU knows yet included."""
+"""The embedding lookup, which also takes tokens that were sampled on the GPU and have not reached the host."""
 
 import triton.language as tl
 from torch import Tensor
@@ -26,7 +26,7 @@ def _embed(
 
 
 def embed(table: Tensor, token_ids: Tensor, sampled: Tensor, scale: float) -> Tensor:
-    """An id of -1 - r stands for sampled[r]."""
+    """Look up [tokens] in a table of [vocab, hidden]. A token id of -1 - r stands for sampled[r]."""
     width = table.shape[1]
     out = table.new_empty(len(token_ids), width)
     _embed[(len(out),)](token_ids, sampled, table, out, float(scale), width, power_of_2(width), num_warps=8)

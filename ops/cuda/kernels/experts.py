@@ -1,15 +1,18 @@
-"""A mixture of experts. Launches depend on the number of tokens alone, and every sum has a fixed order."""
+"""The MoE layer: route, group by expert, multiply, and combine.
+
+The launches depend only on the number of tokens, so a CUDA graph can replay them. Every sum has a fixed
+order.
+"""
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
 from radixserve.ops.cuda.kernels import INTERPRETED, jit_counting, power_of_2
-from radixserve.ops.cuda.kernels.activation import sigmoid
-from radixserve.ops.cuda.kernels.product import Routes, product
+from radixserve.ops.cuda.kernels.matmul import Routes, matmul
 from radixserve.ops.specs import Experts
 
-TOKENS = 64 if INTERPRETED else 1  # for each program that routes or combines
+TOKENS = 64 if INTERPRETED else 1  # tokens for each program of _route and _combine
 GROUP_PAIRS, COMBINE_COLUMNS = 2048, 512
 
 LOWEST, TAKEN = tl.constexpr(-3e38), tl.constexpr(-float("inf"))
@@ -25,31 +28,32 @@ def _route(
     STRIDE: tl.constexpr,
     EXPERTS: tl.constexpr,
     PADDED_EXPERTS: tl.constexpr,
-    CHOSEN: tl.constexpr,
-    PADDED_CHOSEN: tl.constexpr,
+    TOP_K: tl.constexpr,
+    PADDED_TOP_K: tl.constexpr,
     TOKENS: tl.constexpr,
 ) -> None:
+    """Pick each token's top_k experts, and compute their weights."""
     token, each = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None], tl.arange(0, PADDED_EXPERTS)
-    real, rank = each[None, :] < EXPERTS, tl.arange(0, PADDED_CHOSEN)[None, :]
+    real, rank = each[None, :] < EXPERTS, tl.arange(0, PADDED_TOP_K)[None, :]
     scores = tl.load(logits + token * STRIDE + each[None, :], (token < count) & real, 0).to(tl.float32)
-    # NaN becomes LOWEST too. So whatever the logits, a token's experts are real and distinct.
+    # NaN becomes LOWEST too, so that a token's experts exist and are distinct whatever the logits are.
     scores = tl.where(real, tl.where(scores > LOWEST, scores, LOWEST), TAKEN)
     top = tl.max(scores, 1)[:, None]
     total = tl.sum(tl.exp(scores - top), 1)[:, None]
 
-    picks = tl.zeros((TOKENS, PADDED_CHOSEN), tl.int32)
-    levels = tl.full((TOKENS, PADDED_CHOSEN), TAKEN, tl.float32)
-    for nth in range(CHOSEN):
+    picks = tl.zeros((TOKENS, PADDED_TOP_K), tl.int32)
+    levels = tl.full((TOKENS, PADDED_TOP_K), TAKEN, tl.float32)
+    for nth in range(TOP_K):
         best = tl.max(scores, 1)[:, None]
         pick = tl.min(tl.where(scores == best, each[None, :], EXPERTS - 1), 1)[:, None]
         scores = tl.where(each[None, :] == pick, TAKEN, scores)
         picks, levels = tl.where(rank == nth, pick, picks), tl.where(rank == nth, best, levels)
     if WEIGHTING == "sigmoid":
-        shares = sigmoid(levels)
+        shares = tl.sigmoid(levels)
     else:
         shares = tl.exp(levels - top)
         shares /= total if WEIGHTING == "softmax" else tl.sum(shares, 1)[:, None]
-    pair, stored = token * CHOSEN + rank, (token < count) & (rank < CHOSEN)
+    pair, stored = token * TOP_K + rank, (token < count) & (rank < TOP_K)
     tl.store(experts + pair, picks, stored)
     tl.store(weights + pair, shares, stored)
 
@@ -60,14 +64,14 @@ def _group(
     members: tl.tensor,
     counts: tl.tensor,
     count: tl.tensor,
-    CHOSEN: tl.constexpr,
+    TOP_K: tl.constexpr,
     PAIRS: tl.constexpr,
 ) -> None:
-    """Each expert looks through all pairs for its own, which takes no atomics and nothing zeroed."""
+    """List each expert's pairs. A program scans all pairs for one expert, so it needs no atomics."""
     expert, found = tl.program_id(0), 0
-    for first in range(0, count * CHOSEN, PAIRS):
+    for first in range(0, count * TOP_K, PAIRS):
         pair = first + tl.arange(0, PAIRS)
-        mine = (tl.load(experts + pair, pair < count * CHOSEN, -1) == expert).to(tl.int32)
+        mine = (tl.load(experts + pair, pair < count * TOP_K, -1) == expert).to(tl.int32)
         tl.store(members + expert * count + found + tl.cumsum(mine) - 1, pair, mine > 0)
         found += tl.sum(mine)
     tl.store(counts + expert, found)
@@ -78,17 +82,18 @@ def _combine(
     results: tl.tensor,
     weights: tl.tensor,
     shared: tl.tensor,
-    logits: tl.tensor,  # if the shared expert has a gate
+    logits: tl.tensor,  # None unless the shared expert has a gate
     residual: tl.tensor,
     out: tl.tensor,
     count: tl.tensor,
     STRIDE: tl.constexpr,
     EXPERTS: tl.constexpr,
-    CHOSEN: tl.constexpr,
+    TOP_K: tl.constexpr,
     WIDTH: tl.constexpr,
     TOKENS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    """Add up each token's weighted results, its shared expert's result and its residual."""
     token = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None]).to(tl.int64)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     at, inside = token * WIDTH + column, (token < count) & (column < WIDTH)
@@ -96,43 +101,40 @@ def _combine(
     if shared is not None:
         y = tl.load(shared + at, inside, 0).to(tl.float32)
         if logits is not None:
-            y *= sigmoid(tl.load(logits + token * STRIDE + EXPERTS, token < count, 0).to(tl.float32))
-    for rank in tl.static_range(CHOSEN):
-        result = tl.load(results + (token * CHOSEN + rank) * WIDTH + column, inside, 0).to(tl.float32)
+            y *= tl.sigmoid(tl.load(logits + token * STRIDE + EXPERTS, token < count, 0).to(tl.float32))
+    for rank in tl.static_range(TOP_K):
+        result = tl.load(results + (token * TOP_K + rank) * WIDTH + column, inside, 0).to(tl.float32)
         if weights is not None:
-            result *= tl.load(weights + token * CHOSEN + rank, token < count, 0)
+            result *= tl.load(weights + token * TOP_K + rank, token < count, 0)
         y += result
     if residual is not None:
         y += tl.load(residual + at, inside, 0).to(tl.float32)
     tl.store(out + at, y, inside)
 
 
-def _routed(logits: Tensor, e: Experts) -> tuple[Routes, Tensor]:
-    """With each pair's weight."""
-    tokens = len(logits)
-    picks, weights = (logits.new_empty(tokens, e.chosen, dtype=kind) for kind in (torch.int32, torch.float32))
-    _route[(-(-tokens // TOKENS),)](
-        logits, picks, weights, tokens, e.weighting, logits.stride(0), e.count, power_of_2(e.count), e.chosen,
-        power_of_2(e.chosen), TOKENS, num_warps=1,
-    )  # fmt: skip
-    if tokens == 1:
-        return Routes(picks, None, None), weights
-    members, counts = picks.new_empty(e.count, tokens), picks.new_empty(e.count)
-    _group[(e.count,)](picks, members, counts, tokens, e.chosen, GROUP_PAIRS, num_warps=8)
-    return Routes(picks, members, counts), weights
-
-
-def mix_experts(
-    x: Tensor, logits: Tensor, e: Experts, shared: Tensor | None, residual: Tensor | None
+def moe(
+    x: Tensor, logits: Tensor, experts: Experts, shared: Tensor | None, residual: Tensor | None
 ) -> Tensor:
+    """Ops.experts, for an x that is already normed."""
     (tokens, width), out = x.shape, x.new_empty(x.shape)
     if not tokens:
         return out
-    routes, weights = _routed(logits, e)
-    before, after = (weights, None) if e.weighting == "sigmoid" else (None, weights)
-    results = product(product(x, e.gate_up, routes=routes, factors=before), e.down, routes=routes)
+    picks = x.new_empty(tokens, experts.top_k, dtype=torch.int32)
+    routes, weights = Routes(picks, None, None), torch.empty_like(picks, dtype=torch.float32)
+    _route[(-(-tokens // TOKENS),)](
+        logits, picks, weights, tokens, experts.weighting, logits.stride(0), experts.num_experts,
+        power_of_2(experts.num_experts), experts.top_k, power_of_2(experts.top_k), TOKENS, num_warps=1,
+    )  # fmt: skip
+    if tokens > 1:  # One token's experts are all distinct, so its pairs need no grouping.
+        routes = Routes(
+            picks, picks.new_empty(experts.num_experts, tokens), picks.new_empty(experts.num_experts)
+        )
+        _group[(experts.num_experts,)](*routes, tokens, experts.top_k, GROUP_PAIRS, num_warps=8)
+    before, after = (weights, None) if experts.weighting == "sigmoid" else (None, weights)
+    results = matmul(matmul(x, experts.gate_up, routes=routes, factors=before), experts.down, routes=routes)
     _combine[-(-tokens // TOKENS), -(-width // COMBINE_COLUMNS)](
-        results, after, shared, logits if logits.shape[1] > e.count else None, residual, out, tokens,
-        logits.stride(0), e.count, e.chosen, width, TOKENS, COMBINE_COLUMNS, num_warps=2,
+        results, after, shared, logits if logits.shape[1] > experts.num_experts else None, residual, out,
+        tokens, logits.stride(0), experts.num_experts, experts.top_k, width, TOKENS, COMBINE_COLUMNS,
+        num_warps=2,
     )  # fmt: skip
     return out

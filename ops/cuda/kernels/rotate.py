@@ -1,34 +1,35 @@
-"""Head norms, RoPE and the cache write, in one pass over a layer's queries, keys and values."""
+"""The norms of q and k, RoPE and the write to the KV cache, in one pass over a layer's q, k and v."""
 
 import triton.language as tl
 from torch import Tensor
 
 from radixserve.ops.cuda.kernels import INTERPRETED, jit, jit_counting, power_of_2
-from radixserve.ops.specs import Heads, Norm
+from radixserve.ops.specs import AttentionSpec, Norm
 
-TOKENS = 64 if INTERPRETED else 2  # for each program
+TOKENS = 64 if INTERPRETED else 2  # tokens for each program
 
 
 @jit
 def _rotated(
-    heads: tl.tensor,  # [heads, 1] pointers
+    vectors: tl.tensor,  # [heads, 1] pointers
     d: tl.tensor,  # [1, padded dim]
     rotary: tl.tensor,
     token: tl.tensor,
-    gain: tl.tensor,
+    norm_weight: tl.tensor,
     EPS: tl.constexpr,
     DIM: tl.constexpr,
     PAIRS: tl.constexpr,
 ) -> tl.tensor:
-    x = tl.load(heads + d, d < DIM, 0).to(tl.float32)
-    if gain is not None:
+    """Load heads, norm them if there is a `norm_weight`, and apply RoPE if there is a `rotary`."""
+    x = tl.load(vectors + d, d < DIM, 0).to(tl.float32)
+    if norm_weight is not None:
         scale = tl.rsqrt(tl.sum(x * x, 1)[:, None] / DIM + EPS)
-        x *= scale * tl.load(gain + d, d < DIM, 0)
+        x *= scale * tl.load(norm_weight + d, d < DIM, 0)
     if rotary is not None:
         turning, partner = d < 2 * PAIRS, tl.where(d < PAIRS, d + PAIRS, d - PAIRS)
-        y = tl.load(heads + partner, turning, 0).to(tl.float32)
-        if gain is not None:
-            y *= scale * tl.load(gain + partner, turning, 0)
+        y = tl.load(vectors + partner, turning, 0).to(tl.float32)
+        if norm_weight is not None:
+            y *= scale * tl.load(norm_weight + partner, turning, 0)
         angle = rotary + token * 2 * PAIRS + d % PAIRS
         cos, sin = tl.load(angle, turning, 1), tl.load(angle + PAIRS, turning, 0)
         x = x * cos + y * tl.where(d < PAIRS, -sin, sin)
@@ -39,11 +40,11 @@ def _rotated(
 def _rotate(
     qkv: tl.tensor,
     rotary: tl.tensor,
-    query_gain: tl.tensor,
-    key_gain: tl.tensor,
+    q_norm: tl.tensor,
+    k_norm: tl.tensor,
     positions: tl.tensor,
     written: tl.tensor,
-    store: tl.tensor,
+    kv_cache: tl.tensor,
     queries: tl.tensor,
     count: tl.tensor,
     TOKENS: tl.constexpr,
@@ -52,51 +53,54 @@ def _rotate(
     GROWTH: tl.constexpr,
     GROWTH_PERIOD: tl.constexpr,
     WIDTH: tl.constexpr,
-    KEYS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     PADDED_GROUP: tl.constexpr,
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
     PAIRS: tl.constexpr,
 ) -> None:
-    """A program takes a few tokens' key head, its value head, and the query heads that read them."""
-    first, key_head, d = tl.program_id(0) * TOKENS, tl.program_id(1), tl.arange(0, PADDED_DIM)[None, :]
+    """A program takes one KV head of a few tokens, and the query heads that read it."""
+    first, kv_head, d = tl.program_id(0) * TOKENS, tl.program_id(1), tl.arange(0, PADDED_DIM)[None, :]
     last = count - 1
 
     lane = tl.arange(0, TOKENS * PADDED_GROUP)[:, None]
     token, member = first + lane // PADDED_GROUP, lane % PADDED_GROUP
     stored = (token <= last) & (member < GROUP) & (d < DIM)
-    token, head = tl.minimum(token, last).to(tl.int64), (key_head * GROUP + member % GROUP) * DIM
-    q = _rotated(qkv + token * WIDTH + head, d, rotary, token, query_gain, QUERY_EPS, DIM, PAIRS)
+    token, head = tl.minimum(token, last).to(tl.int64), (kv_head * GROUP + member % GROUP) * DIM
+    q = _rotated(qkv + token * WIDTH + head, d, rotary, token, q_norm, QUERY_EPS, DIM, PAIRS)
     if GROWTH != 0:
         q *= 1 + GROWTH * tl.log(1.0 + (tl.load(positions + token) + 1) // GROWTH_PERIOD)
-    tl.store(queries + token * GROUP * KEYS * DIM + head + d, q, stored)
+    tl.store(queries + token * GROUP * KV_HEADS * DIM + head + d, q, stored)
 
     token = first + tl.arange(0, TOKENS)[:, None]
     slot = tl.load(written + token, token <= last, -1).to(tl.int64)
     token = tl.minimum(token, last).to(tl.int64)
-    key = qkv + token * WIDTH + (GROUP * KEYS + key_head) * DIM
-    entry, stored = store + (slot * 2 * KEYS + key_head) * DIM + d, (slot >= 0) & (d < DIM)
-    tl.store(entry, _rotated(key, d, rotary, token, key_gain, KEY_EPS, DIM, PAIRS), stored)
-    tl.store(entry + KEYS * DIM, tl.load(key + KEYS * DIM + d, d < DIM), stored)
+    key = qkv + token * WIDTH + (GROUP * KV_HEADS + kv_head) * DIM
+    entry, stored = kv_cache + (slot * 2 * KV_HEADS + kv_head) * DIM + d, (slot >= 0) & (d < DIM)
+    tl.store(entry, _rotated(key, d, rotary, token, k_norm, KEY_EPS, DIM, PAIRS), stored)
+    tl.store(entry + KV_HEADS * DIM, tl.load(key + KV_HEADS * DIM + d, d < DIM), stored)
 
 
 def rotate_and_store(
-    qkv: Tensor,
+    qkv: Tensor,  # [tokens, spec.qkv_width]
     rotary: Tensor | None,
-    heads: Heads,
-    store: Tensor,  # [slots, 2, keys, dim]
+    spec: AttentionSpec,
+    kv_cache: Tensor,  # [slots, 2, num_kv_heads, head_dim]
     positions: Tensor,
     written: Tensor,  # each token's slot, or -1 for padding
     query_norm: Norm | None,
     key_norm: Norm | None,
-) -> Tensor:  # [tokens, queries, dim]
-    queries, group = qkv.new_empty(len(qkv), heads.queries, heads.dim), heads.queries // heads.keys
-    gains = [norm.weight if norm else None for norm in (query_norm, key_norm)]
+) -> Tensor:  # the queries, [tokens, num_heads, head_dim]
+    queries, group = (
+        qkv.new_empty(len(qkv), spec.num_heads, spec.head_dim),
+        spec.num_heads // spec.num_kv_heads,
+    )
+    norm_weights = [norm.weight if norm else None for norm in (query_norm, key_norm)]
     epsilons = [norm.eps if norm else 0.0 for norm in (query_norm, key_norm)]
-    _rotate[-(-len(qkv) // TOKENS), heads.keys](
-        qkv, rotary, *gains, positions, written, store, queries, len(qkv), TOKENS, *epsilons, heads.growth,
-        heads.growth_period, qkv.stride(0), heads.keys, group, power_of_2(group), heads.dim,
-        power_of_2(heads.dim), 0 if rotary is None else rotary.shape[1] // 2, num_warps=4,
+    _rotate[-(-len(qkv) // TOKENS), spec.num_kv_heads](
+        qkv, rotary, *norm_weights, positions, written, kv_cache, queries, len(qkv), TOKENS, *epsilons,
+        spec.growth, spec.growth_period, qkv.stride(0), spec.num_kv_heads, group, power_of_2(group),
+        spec.head_dim, power_of_2(spec.head_dim), 0 if rotary is None else rotary.shape[1] // 2, num_warps=4,
     )  # fmt: skip
     return queries

@@ -1,6 +1,7 @@
-"""Samples a batch with mixed settings: one program a row, and no sort.
+"""Samples a batch with mixed settings, with one program for each row and no sort.
 
-A token's *level* is the logarithm of its odds against the likeliest. Each filter is a floor on the level.
+A token's *odds* are its probability divided by the likeliest token's, and its *level* is their logarithm.
+Each of top-k, top-p and min-p comes down to a *floor*: the lowest level that is kept.
 """
 
 import torch
@@ -9,8 +10,9 @@ from torch import Tensor
 
 from radixserve.ops.cuda.kernels import jit, power_of_2
 
-BLOCK = 8192  # 16 logits a thread: a row is read by one multiprocessor, which needs many loads in flight
-LOWEST = tl.constexpr(-64.0)  # No draw can reach odds below this.
+# 16 logits for each thread. One multiprocessor reads a whole row, so it needs many loads in flight.
+BLOCK = 8192
+LOWEST = tl.constexpr(-64.0)  # No random draw can reach a token below this level.
 INFINITY = tl.constexpr(float("inf"))
 
 
@@ -30,7 +32,7 @@ def _tally(
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """The count, the odds and the lowest level of the tokens at or above a floor, and the highest below."""
+    """The count, total odds and lowest level of the tokens that `floor` keeps, and the next level below."""
     count, odds = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
     above, below = tl.zeros((BLOCK,), tl.float32), tl.full((BLOCK,), -INFINITY, tl.float32)
     for first in range(0, VOCAB, BLOCK):
@@ -54,9 +56,9 @@ def _highest_floor(
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """The highest floor from `low` up that keeps more than so many tokens, or more than such odds.
+    """The highest floor from `low` up whose kept tokens exceed `count_over` in number or `odds_over` in odds.
 
-    A bisection whose bounds move on to levels that tokens have, so it takes about ten passes.
+    This is a bisection whose bounds snap to levels that tokens really have, so it takes about ten passes.
     """
     high = tl.zeros((), tl.float32)
     while low < high:
@@ -100,14 +102,15 @@ def _sample(
             floor = _highest_floor(row, top, scale, floor, top_k - 1, INFINITY, VOCAB, BLOCK)
         if top_p < 1:
             count, odds, _, _ = _tally(row, top, scale, floor, VOCAB, BLOCK)
-            # The share is of the first k tokens, without those that tie with the last of them.
+            # top_p is a share of exactly top_k tokens' odds, so leave out further tokens that tie with the
+            # last.
             odds -= tl.where(top_k > 0, tl.maximum(count - top_k, 0), 0) * tl.exp(floor)
             floor = _highest_floor(row, top, scale, floor, INFINITY, top_p * odds, VOCAB, BLOCK)
         floor = tl.maximum(floor, tl.log(tl.load(min_ps + index)))
 
         _, total, _, _ = _tally(row, top, scale, floor, VOCAB, BLOCK)
         left, start = tl.load(draws + index) * total, 0
-        # The last kept token that the draw reaches. Whatever the rounding, that is a kept one.
+        # Take the last kept token that the draw reaches, so that rounding can never pick a filtered token.
         while (left >= 0) & (start < VOCAB):
             level = _levels(row, start + lane, top, scale, VOCAB)
             weights = tl.where(level >= floor, tl.exp(level), 0)
@@ -118,7 +121,7 @@ def _sample(
 
 
 def sample(logits: Tensor, settings: list[Tensor]) -> Tensor:
-    """`settings` are the fields of a Sampling, with float32 draws."""
+    """Ops.sample for logits of [rows, vocab]. `settings` are the fields of a Sampling, with float32 draws."""
     rows, vocab = logits.shape
     out = logits.new_empty(rows, dtype=torch.int32)
     _sample[(rows,)](logits, *settings, out, vocab, min(power_of_2(vocab), BLOCK), num_warps=16)

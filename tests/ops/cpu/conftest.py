@@ -28,5 +28,5 @@ def reference(dtype):
 
 @pytest.fixture
 def tolerance(isa, dtype):
-    """Of a product whose results are near 1. Multiplying in bfloat16 rounds its rows too."""
+    """For a matmul whose results are near 1. The bfloat16 kernels round the activations too."""
     return 4e-2 if "bf16" in isa and dtype == torch.bfloat16 else 2e-5

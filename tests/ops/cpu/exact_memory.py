@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from radixserve.ops.cpu import _core, memory, tape
+from radixserve.ops.cpu import _core, executor, memory
 
 LARGEST = 64 << 20
 
@@ -18,7 +18,7 @@ def _reserve(size, reserve=memory.reserve):
     return torch.zeros(size, dtype=torch.uint8) if size <= LARGEST else reserve(size)
 
 
-def _kept_output(recording, rows, width, output=tape.Recording.output):
+def _kept_output(recording, rows, width, output=executor.Recording.output):
     """A recording holds only addresses, so its buffers must live as long as it does."""
     buffer = output(recording, rows, width)
     vars(recording).setdefault("kept", []).append(buffer)
@@ -32,5 +32,5 @@ def _exact_memory():
         patch.setattr(memory, "reserve", _reserve)
         patch.setattr(memory.Arena, "zeros", lambda _, shape, dtype: torch.zeros(shape, dtype=dtype))
         patch.setattr(memory.Buffers, "take", lambda _, *shape: torch.full(shape, torch.nan))
-        patch.setattr(tape.Recording, "output", _kept_output)
+        patch.setattr(executor.Recording, "output", _kept_output)
         yield

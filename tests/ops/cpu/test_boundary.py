@@ -10,34 +10,36 @@ from hypothesis import strategies as st
 
 from radixserve.ops.batch import StateTable
 from radixserve.ops.cpu import CpuOps, _core
+from radixserve.ops.formats import INT8
 from radixserve.ops.reference import ReferenceOps
-from radixserve.ops.specs import DeltaHeads, DeltaWeights, Experts, Heads, Norm
+from radixserve.ops.specs import AttentionSpec, DeltaNetSpec, DeltaWeights, Experts, Norm
+from radixserve.pools import Window
 from tests.ops.cpu.weights import random_weight
 from tests.ops.rigs import batch_of, ints, sampling
 
 VOCAB, SLOTS, STATES = 90, 128, 3
-HEADS, DELTA = Heads(2, 1, 8), DeltaHeads(1, 2, 4, 8, 2)
+HEADS, DELTA = AttentionSpec(2, 1, 8), DeltaNetSpec(1, 2, 4, 8, 2)
 
 
 class Model:
     """Every operation that reads the batch."""
 
-    def __init__(self, heads=HEADS, layers=1):
+    def __init__(self, spec=HEADS, layers=1):
         torch.manual_seed(0)
         self.ops = ops = CpuOps(torch.float32, "auto", 2)
-        self.heads, self.frequencies = heads, torch.rand(4)
+        self.spec, self.frequencies = spec, torch.rand(4)
         self.table, self.to_qkvz, self.to_ba = (
             ops.pack(torch.randn(shape)) for shape in ((VOCAB, 32), (40, 16), (4, 16))
         )
-        self.stores = [ops.allocate_slots(heads, SLOTS).zero_() for _ in range(layers)]
+        self.kv_caches = [ops.allocate_slots(spec, SLOTS).zero_() for _ in range(layers)]
         self.states = ops.allocate_states(DELTA, STATES).zero_()
         self.weights = DeltaWeights(torch.randn(2, 24), -torch.rand(2), torch.rand(2), Norm(torch.ones(8), 1))
 
     def forward(self, batch):
         ops = self.ops
         qkv, angles = ops.embed(self.table, batch), ops.rotary(self.frequencies, batch)
-        for store in self.stores:
-            x = ops.attention(qkv, angles, self.heads, store, batch)
+        for kv_cache in self.kv_caches:
+            x = ops.attention(qkv, angles, self.spec, kv_cache, batch)
         qkvz, ba = ops.linear(x, self.to_qkvz), ops.linear(x, self.to_ba)
         return ops.take_outputs(ops.delta_net(qkvz, ba, DELTA, self.weights, self.states, batch), batch)
 
@@ -91,16 +93,16 @@ def test_a_faulty_step_is_refused_and_a_replay_writes_nothing(changes, message):
         Model().forward(step(**changes))
     replay = model.ops.compile(model.forward, 8, 2)
     first = replay(step()).clone()
-    for store in (model.stores[0], model.states):
-        store.zero_()
+    for cache in (model.kv_caches[0], model.states):
+        cache.zero_()
     with pytest.raises((IndexError, ValueError), match=message):
         replay(step(**changes))
-    assert not model.stores[0].any() and not model.states.any()
+    assert not model.kv_caches[0].any() and not model.states.any()
     assert torch.equal(replay(step()), first)
 
 
 def test_only_slots_within_the_window_must_exist():
-    model = Model(replace(HEADS, window=10))
+    model = Model(replace(HEADS, window=Window(10)))
     assert model.forward(step(slots=(slice(58), -1))).isfinite().all()
     with pytest.raises(IndexError, match="Slot -1"):
         model.forward(step(slots=(58, -1)))
@@ -118,7 +120,7 @@ NUMBERS = st.integers(-2, 140) | st.sampled_from([-(2**31), 2**31 - 1, 2**31 - 2
 CHANGES = st.tuples(st.sampled_from([0, 1, -1]), NUMBERS) | st.lists(NUMBERS, max_size=5).map(ints)
 
 
-@pytest.mark.parametrize("window", [0, 10])
+@pytest.mark.parametrize("window", [None, Window(10)], ids=str)
 def test_any_step_is_refused_or_runs_to_its_end(window):
     """Under .ci/sanitize, this also shows that what is let through stays within its memory."""
     model = Model(replace(HEADS, window=window))
@@ -157,16 +159,16 @@ def calls():
         "delta_net": {
             "qkvz": rand(4, 40),
             "ba": rand(4, 4),
-            "heads": DELTA,
+            "spec": DELTA,
             "weights": model.weights,
-            "store": model.states,
+            "state_cache": model.states,
             "batch": batch,
         },
         "attention": {
             "qkv": rand(4, 32),
             "rotary": rand(4, 8),
-            "heads": HEADS,
-            "store": model.stores[0],
+            "spec": HEADS,
+            "kv_cache": model.kv_caches[0],
             "batch": batch,
             "query_norm": Norm(rand(8), 1),
             "key_norm": Norm(rand(8), 1),
@@ -203,9 +205,9 @@ def test_every_tensor_must_fit_its_operation(name):
         ("linear", {"x": torch.rand(4, 15)}, r"x must have the shape \(4, 16\), not \(4, 15\)"),
         ("experts", {"logits": torch.rand(4, 2)}, "router's logits"),
         ("attention", {"rotary": torch.rand(4, 10)}, "no 5 pairs"),
-        ("attention", {"heads": Heads(3, 2, 8)}, "divide the query heads"),
-        ("attention", {"heads": replace(HEADS, growth=1, growth_period=0)}, "positive"),
-        ("delta_net", {"heads": replace(DELTA, taps=0)}, "positive"),
+        ("attention", {"spec": AttentionSpec(3, 2, 8)}, "divide the query heads"),
+        ("attention", {"spec": replace(HEADS, growth=1, growth_period=0)}, "positive"),
+        ("delta_net", {"spec": replace(DELTA, conv_size=0)}, "positive"),
         ("logprobs", {"top": 10}, "no top 10"),
         ("logprobs", {"tokens": torch.tensor([0, 0, 0, 9], dtype=torch.int32)}, "Token id 9"),
     ],
@@ -221,14 +223,14 @@ def test_a_weight_must_be_packed_as_it_says():
     for packed in (
         ReferenceOps(ops.device, ops.dtype).pack(weight),
         replace(ops.pack(weight), outputs=400),
-        replace(ops.pack_int8(weight), scales=None),
+        replace(ops.pack(INT8.from_floats(weight)), scales=None),
         ops.pack(torch.rand(400, 16), torch.rand(40)),
     ):
         with pytest.raises(ValueError, match="pack"):
             ops.linear(x, packed)
     arguments = fitting["experts"]
     with pytest.raises(ValueError, match="did not pack"):
-        ops.experts(arguments["x"], torch.rand(4, 4), replace(arguments["experts"], count=4))
+        ops.experts(arguments["x"], torch.rand(4, 4), replace(arguments["experts"], num_experts=4))
     quantized = random_weight("mxfp4", VOCAB, 64)
     with pytest.raises(ValueError, match="neither quantized"):
         ops.embed(ops.pack(quantized), step())
@@ -243,16 +245,14 @@ def test_sampling_needs_a_setting_for_each_row(changes):
 
 
 @pytest.mark.parametrize("index", [-1, SLOTS])
-def test_copies_stay_within_their_store(index):
+def test_copies_stay_within_their_cache(index):
     model, bad, good = Model(), ints([index]), ints([0])
-    ops, (slots,) = model.ops, model.stores
-    for store in (slots, model.states):
+    ops, (slots,) = model.ops, model.kv_caches
+    for cache in (slots, model.states):
         with pytest.raises(IndexError, match=f"{index} is not between"):
-            ops.read_slots([store], bad)
+            ops.read_slots([cache], bad)
         with pytest.raises(IndexError, match=f"{index} is not between"):
-            ops.write_slots([store], bad, ops.read_slots([store], good))
+            ops.write_slots([cache], bad, ops.read_slots([cache], good))
     for source, target in ((bad, good), (good, bad)):
-        with pytest.raises(IndexError, match=f"Slot {index}"):
-            ops.copy_slots(slots, ops.upload(source), ops.upload(target))
         with pytest.raises(IndexError, match=f"State {index}"):
             ops.copy_state(model.states[None], source[0], target[0])

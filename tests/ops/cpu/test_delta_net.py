@@ -8,18 +8,20 @@ from torch.testing import assert_close
 
 from radixserve.ops.batch import StateTable
 from radixserve.ops.cpu import CpuOps
-from radixserve.ops.specs import DeltaHeads, DeltaWeights, Norm
+from radixserve.ops.specs import DeltaNetSpec, DeltaWeights, Norm
 from tests.ops.rigs import batch_of, ints
 
 TOKENS = 150
 HEADS = pytest.mark.parametrize(
-    "heads", [DeltaHeads(2, 4, 128, 128, 4), DeltaHeads(3, 3, 7, 5, 2), DeltaHeads(1, 3, 20, 83, 4)], ids=str
+    "spec",
+    [DeltaNetSpec(2, 4, 128, 128, 4), DeltaNetSpec(3, 3, 7, 5, 2), DeltaNetSpec(1, 3, 20, 83, 4)],
+    ids=str,
 )
 
 
 @pytest.fixture
 def dtype():
-    """The operation has no weights in any other."""
+    """A delta net's weights are always float32."""
     return torch.float32
 
 
@@ -33,25 +35,25 @@ def batch_for(spans, saves=None):
 class Net:
     """A layer in which a position's inputs are always the same, and states start as NaN."""
 
-    def __init__(self, ops, heads):
+    def __init__(self, ops, spec):
         torch.manual_seed(1)
-        self.ops, self.heads, self.store = ops, heads, ops.allocate_states(heads, 6).fill_(torch.nan)
-        self.qkvz = torch.randn(TOKENS, heads.channels + heads.values * heads.value_dim)
-        self.ba = 2 * torch.randn(TOKENS, 2 * heads.values)
-        rate, bias = -0.2 * torch.rand(heads.values), torch.randn(heads.values)
-        norm = Norm(torch.rand(heads.value_dim) + 0.5, 1e-6)
-        self.weights = DeltaWeights(torch.randn(heads.taps, heads.channels), rate, bias, norm)
+        self.ops, self.spec, self.state_cache = ops, spec, ops.allocate_states(spec, 6).fill_(torch.nan)
+        self.qkvz = torch.randn(TOKENS, spec.channels + spec.num_v_heads * spec.value_dim)
+        self.ba = 2 * torch.randn(TOKENS, 2 * spec.num_v_heads)
+        rate, bias = -0.2 * torch.rand(spec.num_v_heads), torch.randn(spec.num_v_heads)
+        norm = Norm(torch.rand(spec.value_dim) + 0.5, 1e-6)
+        self.weights = DeltaWeights(torch.randn(spec.conv_size, spec.channels), rate, bias, norm)
 
     def run(self, spans, saves=None):
         batch = batch_for(spans, saves)
         qkvz, ba = self.qkvz[batch.positions], self.ba[batch.positions]
-        return self.ops.delta_net(qkvz, ba, self.heads, self.weights, self.store, batch)
+        return self.ops.delta_net(qkvz, ba, self.spec, self.weights, self.state_cache, batch)
 
 
 @HEADS
-def test_it_matches_the_reference(ops, reference, heads):
+def test_it_matches_the_reference(ops, reference, spec):
     results = []
-    for net in (Net(ops, heads), Net(reference, heads)):
+    for net in (Net(ops, spec), Net(reference, spec)):
         net.ba[5], net.ba[9] = 100, -100
         first = net.run([(2, 0, 70), (0, 0, 1)], {30: 4})
         results.append([first, net.run([(0, 1, 3), (4, 31, 40), (2, 70, 71), (1, 0, 2)])])
@@ -59,46 +61,46 @@ def test_it_matches_the_reference(ops, reference, heads):
 
 
 @HEADS
-def test_the_bits_are_the_same_chunked_batched_and_on_any_threads(ops, isa, dtype, heads):
-    net, alone = Net(ops, heads), Net(CpuOps(dtype, isa, 1), heads)
+def test_the_bits_are_the_same_chunked_batched_and_on_any_threads(ops, isa, dtype, spec):
+    net, alone = Net(ops, spec), Net(CpuOps(dtype, isa, 1), spec)
     whole = net.run([(1, 0, 9), (0, 0, TOKENS), (2, 0, 1)])[9:-1]
     for chunk in (1, 2, 67):
         parts = [alone.run([(3, at, min(at + chunk, TOKENS))]) for at in range(0, TOKENS, chunk)]
         assert torch.equal(torch.cat(parts), whole)
-        assert torch.equal(alone.store[3], net.store[0])
+        assert torch.equal(alone.state_cache[3], net.state_cache[0])
 
 
 @HEADS
-def test_a_state_saved_at_any_token_is_that_of_stopping_there(ops, heads):
-    net, stopped, saves = Net(ops, heads), Net(ops, heads), {0: 1, 63: 2, 65: 3, 99: 4}
+def test_a_state_saved_at_any_token_is_that_of_stopping_there(ops, spec):
+    net, stopped, saves = Net(ops, spec), Net(ops, spec), {0: 1, 63: 2, 65: 3, 99: 4}
     whole = net.run([(0, 0, 100)], saves)
-    assert net.store[5].isnan().all()
+    assert net.state_cache[5].isnan().all()
     for token, state in saves.items():
         stopped.run([(0, 0, token + 1)])
-        assert torch.equal(net.store[state], stopped.store[0])
+        assert torch.equal(net.state_cache[state], stopped.state_cache[0])
     assert torch.equal(net.run([(1, 1, 100), (3, 66, 100)]), torch.cat([whole[1:], whole[66:]]))
 
 
 def test_a_fading_state_skips_the_denormal_numbers_and_the_caller_keeps_them(isa, dtype):
-    heads = DeltaHeads(1, 1, 16, 16, 2)
-    net, tiny = Net(CpuOps(dtype, isa, 1), heads), torch.finfo(dtype).tiny
+    spec = DeltaNetSpec(1, 1, 16, 16, 2)
+    net, tiny = Net(CpuOps(dtype, isa, 1), spec), torch.finfo(dtype).tiny
     net.weights.rate[:], net.weights.bias[:] = -1, 0
     net.ba[1:] = torch.tensor([-1000, 1.0])  # nothing more is written
     for token in range(100):
         net.run([(0, token, token + 1)])
-        assert not ((net.store[0] != 0) & (net.store[0].abs() < tiny)).any()
-    assert not net.store[0, : 16 * 16].any()
+        assert not ((net.state_cache[0] != 0) & (net.state_cache[0].abs() < tiny)).any()
+    assert not net.state_cache[0, : 16 * 16].any()
     assert torch.tensor(tiny) / 2 > 0
 
 
 def test_a_recording_follows_each_steps_states(ops):
-    heads = DeltaHeads(2, 4, 8, 24, 4)
-    net, immediate = Net(ops, heads), Net(ops, heads)
+    spec = DeltaNetSpec(2, 4, 8, 24, 4)
+    net, immediate = Net(ops, spec), Net(ops, spec)
     qkvz, ba = ops.pack(net.qkvz), ops.pack(net.ba)
 
     def forward(batch):
         return ops.delta_net(
-            ops.embed(qkvz, batch), ops.embed(ba, batch), heads, net.weights, net.store, batch
+            ops.embed(qkvz, batch), ops.embed(ba, batch), spec, net.weights, net.state_cache, batch
         )
 
     replay = ops.compile(forward, 40, 2)

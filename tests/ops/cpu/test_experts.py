@@ -1,4 +1,4 @@
-"""Mixtures of experts."""
+"""MoE layers."""
 
 from dataclasses import replace
 
@@ -12,8 +12,8 @@ from tests.ops.cpu.weights import random_weight
 from tests.ops.rigs import batch_of
 
 WIDTH, INNER = 138, 70
-MIXTURES = pytest.mark.parametrize(
-    ("encoding", "count", "chosen", "weighting", "activation"),
+MOES = pytest.mark.parametrize(
+    ("encoding", "count", "top_k", "weighting", "activation"),
     [
         (None, 19, 3, "softmax", "silu"),
         (None, 3, 1, "sigmoid", "gelu"),
@@ -23,20 +23,20 @@ MIXTURES = pytest.mark.parametrize(
 )
 
 
-def mixture(ops, encoding, count, chosen, weighting, activation):
+def moe(ops, encoding, count, top_k, weighting, activation):
     """The same weights for any ops."""
     torch.manual_seed(1)
     weight, bias = random_weight(encoding, count, 2 * INNER, WIDTH), torch.randn(count, 2 * INNER)
     gate_up = ops.pack(weight, bias, gated=True, activation=activation)
     down = ops.pack(random_weight(encoding, count, WIDTH, INNER), torch.randn(count, WIDTH))
-    return Experts(count, chosen, weighting, gate_up, down)
+    return Experts(count, top_k, weighting, gate_up, down)
 
 
-@MIXTURES
+@MOES
 def test_experts_match_the_reference(
-    ops, reference, tolerance, encoding, count, chosen, weighting, activation
+    ops, reference, tolerance, encoding, count, top_k, weighting, activation
 ):
-    experts = {o: mixture(o, encoding, count, chosen, weighting, activation) for o in (ops, reference)}
+    experts = {o: moe(o, encoding, count, top_k, weighting, activation) for o in (ops, reference)}
     for tokens in (0, 1, 7, 130):
         x, shared, residual = torch.randn(3, tokens, WIDTH)
         extras = {"norm": Norm(torch.rand(WIDTH) + 0.5, 1e-5), "shared": shared, "residual": residual}
@@ -46,12 +46,12 @@ def test_experts_match_the_reference(
             assert_close(got, expected, atol=tolerance, rtol=tolerance)
 
 
-@MIXTURES
+@MOES
 def test_a_token_has_the_same_bits_in_any_batch_on_any_threads(
-    ops, isa, dtype, encoding, count, chosen, weighting, activation
+    ops, isa, dtype, encoding, count, top_k, weighting, activation
 ):
     alone = CpuOps(dtype, isa, 1)
-    experts = mixture(ops, encoding, count, chosen, weighting, activation)
+    experts = moe(ops, encoding, count, top_k, weighting, activation)
     x, logits = torch.randn(110, WIDTH), torch.randn(110, count)
     whole = ops.experts(x, logits, experts)
     for size in (1, 3, 17):
@@ -61,7 +61,7 @@ def test_a_token_has_the_same_bits_in_any_batch_on_any_threads(
 
 def test_logits_that_are_not_finite_harm_no_other_token(ops):
     experts, x, logits = (
-        mixture(ops, None, 19, 3, "softmax", "silu"),
+        moe(ops, None, 19, 3, "softmax", "silu"),
         torch.randn(6, WIDTH),
         torch.randn(6, 19),
     )
@@ -69,11 +69,11 @@ def test_logits_that_are_not_finite_harm_no_other_token(ops):
     logits[0], logits[1, ::2], logits[2], logits[3] = torch.nan, torch.nan, -torch.inf, torch.inf
     assert torch.equal(ops.experts(x, logits, experts)[4:], expected)
     with pytest.raises(ValueError, match="20 of 19"):
-        ops.experts(x, logits, replace(experts, chosen=20))
+        ops.experts(x, logits, replace(experts, top_k=20))
 
 
 def test_a_recording_routes_each_step_anew(ops):
-    experts, norm = mixture(ops, "mxfp4", 5, 2, "softmax", "clamped"), Norm(torch.rand(WIDTH), 1e-5)
+    experts, norm = moe(ops, "mxfp4", 5, 2, "softmax", "clamped"), Norm(torch.rand(WIDTH), 1e-5)
     table, router = ops.pack(torch.randn(50, WIDTH)), ops.pack(torch.randn(6, WIDTH))
 
     def forward(batch):

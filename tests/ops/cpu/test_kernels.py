@@ -7,8 +7,9 @@ from torch.testing import assert_close
 
 from radixserve.ops.cpu import CpuOps
 from radixserve.ops.reference import ReferenceOps
-from radixserve.ops.specs import Heads, Norm
-from tests.ops.rigs import Layer, batch_of, nested_sequences, sampling
+from radixserve.ops.specs import AttentionSpec, Norm
+from radixserve.pools import Window
+from tests.ops.rigs import Layer, batch_of, ints, nested_sequences, sampling
 
 
 @pytest.mark.parametrize("gated", [False, True])
@@ -73,21 +74,21 @@ def test_embed_reads_the_packed_table(ops, dtype):
 
 
 HEADS = [
-    Heads(9, 3, 64),
-    Heads(2, 2, 128),
-    Heads(7, 1, 20),
-    Heads(4, 2, 32, window=5),
-    Heads(4, 1, 32, window=100),
-    Heads(4, 2, 32, window=48, chunked=True),
-    Heads(3, 1, 20, scale=0.1, growth=0.1, growth_period=50),
+    AttentionSpec(9, 3, 64),
+    AttentionSpec(2, 2, 128),
+    AttentionSpec(7, 1, 20),
+    AttentionSpec(4, 2, 32, window=Window(5)),
+    AttentionSpec(4, 1, 32, window=Window(100)),
+    AttentionSpec(4, 2, 32, window=Window(48, chunked=True)),
+    AttentionSpec(3, 1, 20, scale=0.1, growth=0.1, growth_period=50),
 ]
 
 
-@pytest.mark.parametrize("heads", HEADS, ids=str)
-def test_attention_matches_the_reference(ops, reference, isa, dtype, heads):
+@pytest.mark.parametrize("spec", HEADS, ids=str)
+def test_attention_matches_the_reference(ops, reference, isa, dtype, spec):
     prefix, sequences = nested_sequences()
     results = []
-    for layer in (Layer(ops, heads), Layer(reference, heads)):
+    for layer in (Layer(ops, spec), Layer(reference, spec)):
         results.append(
             [layer.run([(prefix, 0)]), layer.run(sequences), layer.run(sequences, [0, 5, 73, 268])]
         )
@@ -96,10 +97,10 @@ def test_attention_matches_the_reference(ops, reference, isa, dtype, heads):
     assert_close(*results, atol=tolerance, rtol=0)
 
 
-@pytest.mark.parametrize("heads", HEADS, ids=str)
-def test_attention_has_the_same_bits_shared_alone_chunked_and_decoded(ops, isa, dtype, heads):
+@pytest.mark.parametrize("spec", HEADS, ids=str)
+def test_attention_has_the_same_bits_shared_alone_chunked_and_decoded(ops, isa, dtype, spec):
     prefix, sequences = nested_sequences()
-    layer = Layer(ops, heads)
+    layer = Layer(ops, spec)
     layer.run([(prefix, 0)])
     together = layer.run(sequences)
     assert torch.equal(layer.run(sequences, share=False), together)
@@ -107,7 +108,7 @@ def test_attention_has_the_same_bits_shared_alone_chunked_and_decoded(ops, isa, 
     decoding = [(slots, len(slots) - 1) for slots, _ in sequences]
     assert torch.equal(layer.run(decoding), together[[0, 70, 73, 203, 268]])
     for chunk in (1, 63, 1000):
-        cold, rows = Layer(CpuOps(dtype, isa, 1), heads), []
+        cold, rows = Layer(CpuOps(dtype, isa, 1), spec), []
         for slots, start in sequences:
             parts = [cold.run([(slots[: at + chunk], at)]) for at in range(0, len(slots), chunk)]
             rows.append(torch.cat(parts)[start:])
@@ -115,7 +116,7 @@ def test_attention_has_the_same_bits_shared_alone_chunked_and_decoded(ops, isa, 
 
 
 @pytest.mark.parametrize("threads", [2, 5, 16, 61])
-def test_threads_divide_any_product_among_them(ops, isa, dtype, threads):
+def test_threads_divide_any_matmul_among_them(ops, isa, dtype, threads):
     many = CpuOps(dtype, isa, threads)
     for rows, outputs in ((1, 1), (3, 100), (400, 97), (7, 1000)):
         weight, x = torch.randn(outputs, 8), torch.randn(rows, 8)
@@ -124,38 +125,37 @@ def test_threads_divide_any_product_among_them(ops, isa, dtype, threads):
 
 @pytest.mark.parametrize(("first", "slope"), [(-400, 4), (-64, 0.25), (400, -4), (-400, 0)])
 def test_attention_follows_scores_that_climb_or_fall_far(ops, reference, first, slope):
-    heads, qkv = Heads(1, 1, 32, scale=np.log(2)), torch.zeros(256, 3, 32)
+    spec, qkv = AttentionSpec(1, 1, 32, scale=np.log(2)), torch.zeros(256, 3, 32)
     qkv[:, 0, 0], qkv[:, 1, 0], qkv[:, 2] = 1, first + slope * torch.arange(256), torch.randn(256, 32)
     batch = batch_of([(range(256), 0)])
     got, expected = (
-        o.attention(qkv.flatten(1), None, heads, o.allocate_slots(heads, 256), batch)
-        for o in (ops, reference)
+        o.attention(qkv.flatten(1), None, spec, o.allocate_slots(spec, 256), batch) for o in (ops, reference)
     )
     assert_close(got, expected, atol=2e-2, rtol=0)
 
 
-@pytest.mark.parametrize("spoiled", [0, 1, 2])
-def test_one_sequence_of_nan_leaves_the_others_alone(ops, spoiled):
-    layer = Layer(ops, Heads(8, 8, 32))
+@pytest.mark.parametrize("poisoned", [0, 1, 2])
+def test_one_sequence_of_nan_leaves_the_others_alone(ops, poisoned):
+    layer = Layer(ops, AttentionSpec(8, 8, 32))
     layer.run([(range(128), 0)])
     sequences = [([*range(128), 500 + i], 128) for i in range(3)]
-    expected, others = layer.run(sequences), [i for i in range(3) if i != spoiled]
-    layer.qkv[500 + spoiled] = torch.nan
+    expected, others = layer.run(sequences), [i for i in range(3) if i != poisoned]
+    layer.qkv[500 + poisoned] = torch.nan
     assert torch.equal(layer.run(sequences)[others], expected[others])
 
 
 def test_a_shared_block_is_read_through_the_first_sequence_alone(ops):
-    prefix, layer = list(range(128)), Layer(ops, Heads(8, 8, 32))
+    prefix, layer = list(range(128)), Layer(ops, AttentionSpec(8, 8, 32))
     layer.run([(prefix, 0)])
     batch = batch_of([([*prefix, 500], 128), ([*prefix, 501], 128)])
-    arguments = layer.qkv[500:502], ops.rotary(layer.frequencies, batch), layer.heads, layer.store, batch
+    arguments = layer.qkv[500:502], ops.rotary(layer.frequencies, batch), layer.spec, layer.kv_cache, batch
     expected = ops.attention(*arguments)
     batch.tables["full"].slots[129 : 129 + 128] = 999
     assert torch.equal(ops.attention(*arguments), expected)
 
 
 def test_slots_before_the_window_are_never_read(ops):
-    layer = Layer(ops, Heads(4, 2, 32, window=20))
+    layer = Layer(ops, AttentionSpec(4, 2, 32, window=Window(20)))
     expected = layer.run([(range(100), 0)])[-3:]
     layer.qkv[999] = torch.nan
     layer.run([([999], 0)])
@@ -165,7 +165,7 @@ def test_slots_before_the_window_are_never_read(ops):
 @pytest.mark.parametrize("chunked", [False, True])
 @pytest.mark.parametrize("ends", [(160, 140, 150, 130), (130, 160, 129, 185), (185, 160, 140, 129)])
 def test_a_shared_block_is_read_through_slots_that_exist(ops, chunked, ends):
-    layer = Layer(ops, Heads(8, 8, 32, window=75, chunked=chunked))
+    layer = Layer(ops, AttentionSpec(8, 8, 32, window=Window(75, chunked=chunked)))
     rows = [[*range(128), *range(200 * i + 128, 200 * i + end)] for i, end in enumerate(ends)]
     expected = torch.stack([layer.run([(row, 0)])[-1] for row in rows])
     batch = batch_of([(row, len(row) - 1) for row in rows])
@@ -173,15 +173,17 @@ def test_a_shared_block_is_read_through_slots_that_exist(ops, chunked, ends):
     for start, position in zip(table.starts, batch.positions, strict=True):
         table.slots[start : start + (position // 75 * 75 if chunked else position - 74)] = -1
     qkv, rotary = layer.qkv[[row[-1] for row in rows]], ops.rotary(layer.frequencies, batch)
-    assert torch.equal(ops.attention(qkv, rotary, layer.heads, layer.store, batch, **layer.extras), expected)
+    assert torch.equal(
+        ops.attention(qkv, rotary, layer.spec, layer.kv_cache, batch, **layer.extras), expected
+    )
 
 
 @pytest.mark.parametrize("outputs_only", [False, True])
 def test_gated_attention_without_rotation_matches_the_reference(ops, reference, tolerance, outputs_only):
-    heads, qkv = Heads(6, 2, 20, gated=True), torch.randn(100, 16 * 20)
+    spec, qkv = AttentionSpec(6, 2, 20, gated=True), torch.randn(100, 16 * 20)
     batch = batch_of([(range(70), 0), (range(70, 100), 0)], [3, 69, 99])
     got, expected = (
-        o.attention(qkv, None, heads, o.allocate_slots(heads, 100), batch, outputs_only=outputs_only)
+        o.attention(qkv, None, spec, o.allocate_slots(spec, 100), batch, outputs_only=outputs_only)
         for o in (ops, reference)
     )
     assert_close(got, expected, atol=tolerance, rtol=0)
@@ -190,7 +192,9 @@ def test_gated_attention_without_rotation_matches_the_reference(ops, reference, 
 def test_copied_slots_attend_like_their_source(ops):
     layer = Layer(ops, HEADS[0])
     expected = layer.run([([*range(100), 900], 0)])[-1:]
-    ops.copy_slots(layer.store, torch.arange(100), torch.arange(130, 230))
+    ops.write_slots(
+        [layer.kv_cache], ints(range(130, 230)), ops.read_slots([layer.kv_cache], ints(range(100)))
+    )
     assert torch.equal(layer.run([([*range(130, 230), 900], 100)]), expected)
 
 

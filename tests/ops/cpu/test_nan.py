@@ -3,44 +3,52 @@
 import pytest
 import torch
 
-from radixserve.ops.specs import Heads
-from tests.ops import spoiling
+from radixserve.ops.formats import INT8
+from radixserve.ops.specs import AttentionSpec
+from radixserve.pools import Window
+from tests.ops import nan_checks
 from tests.ops.cpu.weights import random_weight
 
 BAD = pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 
 
 @pytest.mark.parametrize("vocab", [3, 64, 1001])
-def test_an_unsound_row_gets_a_token_that_shows_it(ops, reference, vocab):
+def test_a_non_finite_row_gets_a_token_that_shows_it(ops, reference, vocab):
     for each in (ops, reference):
-        spoiling.check_sampling(each, vocab)
+        nan_checks.check_sampling(each, vocab)
 
 
 @BAD
 @pytest.mark.parametrize(
-    "heads", [Heads(8, 8, 32), Heads(7, 1, 20), Heads(4, 2, 32, window=20), Heads(2, 2, 8, "full", 48, True)]
+    "spec",
+    [
+        AttentionSpec(8, 8, 32),
+        AttentionSpec(7, 1, 20),
+        AttentionSpec(4, 2, 32, window=Window(20)),
+        AttentionSpec(2, 2, 8, Window(48, chunked=True)),
+    ],
 )
-def test_attention_passes_nothing_to_neighbours_or_to_a_slots_next_user(ops, reference, heads, bad):
+def test_attention_passes_nothing_to_neighbours_or_to_a_slots_next_user(ops, reference, spec, bad):
     for each in (ops, reference):
-        spoiling.check_attention(each, heads, bad)
+        nan_checks.check_attention(each, spec, bad)
 
 
 @BAD
 def test_a_delta_net_passes_nothing_to_neighbours_or_to_a_states_next_user(ops, reference, bad):
     for each in (ops, reference):
-        spoiling.check_delta_net(each, bad)
+        nan_checks.check_delta_net(each, bad)
 
 
 @BAD
 @pytest.mark.parametrize("encoding", [None, "mxfp4", "fp8", "int8"])
-def test_products_and_experts_pass_nothing_to_other_rows(ops, reference, encoding, bad):
+def test_matmuls_and_experts_pass_nothing_to_other_rows(ops, reference, encoding, bad):
     def packer(each):
         def pack(*shape, gated=False):
             if encoding == "int8":
-                return each.pack_int8(random_weight(None, *shape), gated=gated)
+                return each.pack(INT8.from_floats(random_weight(None, *shape)), gated=gated)
             return each.pack(random_weight(encoding, *shape), gated=gated)
 
         return pack
 
     for each in (ops,) if encoding else (ops, reference):
-        spoiling.check_products(each, packer(each), bad)
+        nan_checks.check_matmuls(each, packer(each), bad)

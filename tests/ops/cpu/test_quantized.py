@@ -1,12 +1,12 @@
-"""Products with weights that stay packed."""
+"""Matmuls with weights that stay quantized."""
 
 import pytest
 import torch
 from torch.testing import assert_close
 
 from radixserve.ops.cpu import CpuOps
-from radixserve.ops.reference.weights import dequantize
-from radixserve.ops.specs import Norm, Quantized
+from radixserve.ops.formats import FORMATS, MXFP4, Matrix
+from radixserve.ops.specs import Norm
 from tests.ops.cpu.weights import random_weight
 
 ENCODINGS = pytest.mark.parametrize("encoding", ["mxfp4", "fp8"])
@@ -33,17 +33,17 @@ def test_every_number_decodes_exactly(ops, encoding, rows):
     data = (torch.arange(256)[:, None] + torch.arange(64)).to(torch.uint8)
     if encoding == "fp8":
         data[data & 127 == 127] = 0  # NaN
-        weight = Quantized(encoding, data, torch.rand(256, 1))
+        weight = Matrix(FORMATS[encoding], data, torch.rand(256, 1))
     else:
-        weight = Quantized(encoding, data, (2 + torch.arange(1024).view(256, 4) % 251).to(torch.uint8))
+        weight = Matrix(FORMATS[encoding], data, (2 + torch.arange(1024).view(256, 4) % 251).to(torch.uint8))
     packed = ops.pack(weight)
     got = torch.cat([ops.linear(x, packed) for x in torch.eye(packed.inputs).split(rows)])
-    assert torch.equal(got.T, dequantize(weight))
+    assert torch.equal(got.T, weight.dequantize())
 
 
 def test_the_lowest_scales_of_mxfp4_give_next_to_nothing(ops):
     data = torch.arange(256, dtype=torch.uint8)[:, None].repeat(1, 32)
-    weight = Quantized("mxfp4", data, torch.tensor([0, 1], dtype=torch.uint8).repeat(256, 1))
+    weight = Matrix(MXFP4, data, torch.tensor([0, 1], dtype=torch.uint8).repeat(256, 1))
     assert ops.linear(torch.ones(1, 64), ops.pack(weight)).abs().max() < 1e-34
 
 
@@ -60,7 +60,7 @@ def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(ops, isa, dtype, en
 @ENCODINGS
 def test_packing_keeps_the_size_and_takes_any_strides(ops, encoding):
     wide, x = random_weight(encoding, 512, 384), torch.randn(2, 384)
-    weight = Quantized(encoding, wide.data[::2], wide.scales[::2])
+    weight = Matrix(FORMATS[encoding], wide.data[::2], wide.scales[::2])
     packed = ops.pack(weight)
     assert packed.weight.nbytes == weight.data.nbytes + weight.scales.nbytes
     assert torch.equal(ops.linear(x, packed), ops.linear(x, ops.pack(wide))[:, ::2])

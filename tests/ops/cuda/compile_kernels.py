@@ -19,9 +19,11 @@ from benchmark.shapes import SHAPES
 from radixserve.ops import cuda
 from radixserve.ops.batch import StateTable
 from radixserve.ops.cuda.device import Interpreter
-from radixserve.ops.cuda.kernels.activation import join_halves
+from radixserve.ops.cuda.kernels.activation import gate
+from radixserve.ops.formats import FORMATS
 from radixserve.ops.logits_processing import CHANGE, LogitsProcessorBatch
-from radixserve.ops.specs import DeltaHeads, Experts, Heads, Norm, Packed
+from radixserve.ops.specs import AttentionSpec, DeltaNetSpec, Experts, Norm, Packed
+from radixserve.pools import Window
 from tests.ops.cuda.rigs import delta_weights
 from tests.ops.rigs import Layer, batch_of, ints, sampling
 
@@ -52,14 +54,16 @@ def packed(inputs, outputs, activation=None, encoding=None, experts=1):
     }[encoding]
     bias, scales = empty(1) if encoding == "mxfp4" else None, scales and empty(1, dtype=scales)
     weight = empty(experts, 1, dtype=data)
-    return Packed(weight, bias, inputs, outputs, gated, activation or "silu", encoding, scales)
+    return Packed(
+        weight, bias, inputs, outputs, gated, activation or "silu", FORMATS[encoding or "float"], scales
+    )
 
 
-def attention(heads, rotated=True):
-    layer = Layer(ops, heads, slots=300)
-    qkv, batch = layer.qkv.to(ops.dtype).repeat(1, 1 + heads.gated), batch_of([(range(300), 0)])
+def attention(spec, rotated=True):
+    layer = Layer(ops, spec, slots=300)
+    qkv, batch = layer.qkv.to(ops.dtype).repeat(1, 1 + spec.gated), batch_of([(range(300), 0)])
     rotary = ops.rotary(layer.frequencies, batch) if rotated else None
-    ops.attention(qkv, rotary, heads, layer.store, batch, **layer.extras)
+    ops.attention(qkv, rotary, spec, layer.kv_cache, batch, **layer.extras)
 
 
 def mlp(hidden, wide, activation="silu", encoding=None, counts=(1,)):
@@ -68,7 +72,7 @@ def mlp(hidden, wide, activation="silu", encoding=None, counts=(1,)):
         x = rows(count, hidden)
         inner = ops.linear(x, packed(hidden, wide, activation, encoding), norm=norm)
         ops.linear(inner, packed(wide, hidden, None, encoding), residual=x)
-    join_halves(rows(2, 2 * wide), activation)
+    gate(*rows(2, 2 * wide).chunk(2, dim=1), activation)
     ops.add_normed(x, norm, x)
 
 
@@ -77,26 +81,26 @@ def dense(shape):
     mlp(hidden, shape["intermediate_size"])
     logits = ops.linear(rows(1, hidden), packed(hidden, vocab), norm=Norm(torch.ones(hidden), 1e-6))
     ops.sample(logits, sampling(np.zeros(1)))
-    edits = LogitsProcessorBatch(
+    processors = LogitsProcessorBatch(
         ints([0]), np.zeros((1, -(-vocab // 32)), np.int32), np.zeros(1, CHANGE), ints([0, 1])
     )
-    ops.sample(ops.process_logits(logits, edits), sampling(np.zeros(1)))
+    ops.sample(ops.process_logits(logits, processors), sampling(np.zeros(1)))
     ops.embed(ops.pack(torch.empty(2, hidden)), batch_of([(range(2), 0)]), hidden**0.5)
-    attention(Heads(shape["num_attention_heads"], shape["num_key_value_heads"], shape["head_dim"]))
+    attention(AttentionSpec(shape["num_attention_heads"], shape["num_key_value_heads"], shape["head_dim"]))
 
 
-def experts(hidden, wide, count, chosen, weighting, activation="silu", encoding=None, counts=(1, 4096)):
+def experts(hidden, wide, count, top_k, weighting, activation="silu", encoding=None, counts=(1, 4096)):
     weights = packed(hidden, wide, activation, encoding, count), packed(wide, hidden, None, encoding, count)
     for tokens in counts:
         x, logits = rows(tokens, hidden), rows(tokens, count + (count >= 256))
-        ops.experts(x, logits, Experts(count, chosen, weighting, *weights), shared=x, residual=x)
+        ops.experts(x, logits, Experts(count, top_k, weighting, *weights), shared=x, residual=x)
 
 
-def delta_net(heads):
-    qkvz, ba = rows(3, heads.channels + heads.values * heads.value_dim), rows(3, 2 * heads.values)
+def delta_net(spec):
+    qkvz, ba = rows(3, spec.channels + spec.num_v_heads * spec.value_dim), rows(3, 2 * spec.num_v_heads)
     batch = batch_of([(range(2), 0), (range(1), 0)])
     batch.states = StateTable(ints([0, 1]), ints([-1] * 3))
-    ops.delta_net(qkvz, ba, heads, delta_weights(heads, "cpu"), ops.allocate_states(heads, 2), batch)
+    ops.delta_net(qkvz, ba, spec, delta_weights(spec, "cpu"), ops.allocate_states(spec, 2), batch)
 
 
 def qwen3():
@@ -105,13 +109,13 @@ def qwen3():
 
 
 def gpt_oss():
-    attention(Heads(64, 8, 64, window=128))
+    attention(AttentionSpec(64, 8, 64, window=Window(128)))
     experts(2880, 2880, 32, 4, "renormalised", "clamped", "mxfp4", (1, 256, 4096))
 
 
 def qwen3_5():
-    attention(Heads(16, 2, 256, gated=True))
-    delta_net(DeltaHeads(16, 32, 128, 128, 4))
+    attention(AttentionSpec(16, 2, 256, gated=True))
+    delta_net(DeltaNetSpec(16, 32, 128, 128, 4))
     experts(2048, 512, 256, 8, "renormalised")
 
 
@@ -122,10 +126,10 @@ def small_dense():
 
 def others():
     """Llama 4, Gemma 3 and Qwen3-Next."""
-    attention(Heads(40, 8, 128, window=8192, chunked=True))
-    attention(Heads(40, 8, 128, growth=0.1, growth_period=8192), rotated=False)
+    attention(AttentionSpec(40, 8, 128, window=Window(8192, chunked=True)))
+    attention(AttentionSpec(40, 8, 128, growth=0.1, growth_period=8192), rotated=False)
     experts(5120, 8192, 16, 1, "sigmoid", counts=(256,))
-    attention(Heads(4, 1, 256, window=512))
+    attention(AttentionSpec(4, 1, 256, window=Window(512)))
     mlp(5376, 21_504, "gelu")
     experts(2048, 512, 512, 10, "softmax", encoding="fp8", counts=(1024,))
 
@@ -136,7 +140,7 @@ def quantized():
 
 
 def float32():
-    attention(Heads(32, 8, 128))
+    attention(AttentionSpec(32, 8, 128))
 
 
 def needs(kernel, dtype):

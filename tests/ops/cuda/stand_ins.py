@@ -97,14 +97,14 @@ def capture(device, run):
 class PagedKernels:
     """Computes what FlashInfer's wrapper asks of its compiled module, from the buffers that it passes."""
 
-    def plan(self, workspace, ints, pinned, qo_indptr, kv_indptr, lengths, rows, size, heads, keys, *rest):
+    def plan(self, workspace, ints, pinned, qo_indptr, kv_indptr, lengths, rows, size, spec, keys, *rest):
         assert qo_indptr.dtype == kv_indptr.dtype == torch.int32 and kv_indptr.diff().equal(lengths)
         _, graphed, dim = rest[:3]
         if graphed:  # The room that its scheduler.cuh takes for split results.
             tiles = max(
-                2 * Interpreter().multiprocessors // keys, math.ceil(rows * heads // keys / 16) + size - 1
+                2 * Interpreter().multiprocessors // keys, math.ceil(rows * spec // keys / 16) + size - 1
             )
-            assert len(workspace) >= 4 * heads * tiles * 16 * (dim + 1)
+            assert len(workspace) >= 4 * spec * tiles * 16 * (dim + 1)
         return [size]
 
     def paged_run(self, workspace, ints, plan, *arguments):
@@ -128,7 +128,7 @@ class PagedKernels:
 
 
 def replace_flashinfers_kernels(monkeypatch):
-    """Its Python, with every check of our arguments, stays."""
+    """Replace only FlashInfer's compiled code, so that its Python still checks our arguments."""
     from flashinfer import prefill
 
     empty = torch.empty

@@ -21,10 +21,10 @@ def compiled(capability, *models):
     kernels = json.loads(subprocess.check_output(command + arguments, cwd=ROOT, env=os.environ | env))
     for kernel in kernels:
         assert kernel["shared"] <= SHARED_BYTES[capability] and kernel["spilled"] <= 64, kernel
-        if kernel["name"] in ("_attend", "_product") and not kernel["float32"]:
+        if kernel["name"] in ("_attend", "_matmul") and not kernel["float32"]:
             assert kernel["tensor_cores"] and kernel["prefetches"], kernel
         assert kernel["tensor_cores"] or kernel["name"] not in ("_solve", "_scan"), kernel
-        assert not (kernel["name"] == "_product" and kernel["flushes"]), "weights are decoded as subnormals"
+        assert not (kernel["name"] == "_matmul" and kernel["flushes"]), "weights are decoded as subnormals"
     return {kernel["name"] for kernel in kernels}
 
 
@@ -36,4 +36,4 @@ def test_every_kernel_compiles_at_real_shapes(capability, more):
 
 
 def test_quantized_weights_need_no_fp8_hardware():
-    assert "_product" in compiled(80, "quantized")
+    assert "_matmul" in compiled(80, "quantized")

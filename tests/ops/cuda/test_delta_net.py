@@ -5,11 +5,11 @@ import torch
 from torch.testing import assert_close
 
 from radixserve.ops.cuda.kernels import INTERPRETED
-from radixserve.ops.specs import DeltaHeads
+from radixserve.ops.specs import DeltaNetSpec
 from tests.ops.cuda.rigs import both, delta_weights, recurrent_batch
 
-REAL = [DeltaHeads(16, values, 128, 128, 4) for values in (16, 32)]
-SHAPES = [(DeltaHeads(2, 2, 12, 10, 4), torch.float32), (DeltaHeads(1, 2, 16, 40, 3), torch.bfloat16)]
+REAL = [DeltaNetSpec(16, values, 128, 128, 4) for values in (16, 32)]
+SHAPES = [(DeltaNetSpec(2, 2, 12, 10, 4), torch.float32), (DeltaNetSpec(1, 2, 16, 40, 3), torch.bfloat16)]
 if not INTERPRETED:
     SHAPES += [(REAL[0], torch.bfloat16), (REAL[1], torch.bfloat16), (REAL[1], torch.float32)]
 
@@ -17,19 +17,19 @@ if not INTERPRETED:
 class Layers:
     """Ours and the reference's, side by side. A state is NaN until it is written."""
 
-    def __init__(self, heads, dtype, states=10):
-        (self.ops, self.reference), self.heads, self.dtype = both(dtype), heads, dtype
-        self.weights = delta_weights(heads, self.ops.device)
-        self.ours, self.theirs = (self.ops.allocate_states(heads, states).fill_(torch.nan) for _ in range(2))
+    def __init__(self, spec, dtype, states=10):
+        (self.ops, self.reference), self.spec, self.dtype = both(dtype), spec, dtype
+        self.weights = delta_weights(spec, self.ops.device)
+        self.ours, self.theirs = (self.ops.allocate_states(spec, states).fill_(torch.nan) for _ in range(2))
 
     def inputs(self, tokens):
-        h = self.heads
-        widths = (h.channels + h.values * h.value_dim, 2 * h.values)
+        h = self.spec
+        widths = (h.channels + h.num_v_heads * h.value_dim, 2 * h.num_v_heads)
         return [torch.randn(tokens, width).to(self.ops.device, self.dtype) for width in widths]
 
     def check(self, got, qkvz, ba, batch):
         expected = self.reference.delta_net(
-            qkvz.float(), ba.float(), self.heads, self.weights, self.theirs, batch
+            qkvz.float(), ba.float(), self.spec, self.weights, self.theirs, batch
         )
         for ours, theirs in ((got.float(), expected), (self.ours, self.theirs)):
             # A head's norm magnifies the rounding of a small result, so the mean is the sharper test.
@@ -40,33 +40,33 @@ class Layers:
     def step(self, sequences, inputs=None):
         batch = recurrent_batch(sequences)
         qkvz, ba = inputs or self.inputs(len(batch.positions))
-        self.check(self.ops.delta_net(qkvz, ba, self.heads, self.weights, self.ours, batch), qkvz, ba, batch)
+        self.check(self.ops.delta_net(qkvz, ba, self.spec, self.weights, self.ours, batch), qkvz, ba, batch)
 
 
-@pytest.mark.parametrize(("heads", "dtype"), SHAPES, ids=str)
-def test_prompts_and_decoding_resume_from_a_state_saved_at_any_token(heads, dtype):
-    layers = Layers(heads, dtype)
+@pytest.mark.parametrize(("spec", "dtype"), SHAPES, ids=str)
+def test_prompts_and_decoding_resume_from_a_state_saved_at_any_token(spec, dtype):
+    layers = Layers(spec, dtype)
     layers.step([(3, range(135), {0: 4, 1: 5, 133: 6}), (0, range(1), {0: 7}), (1, range(2), {})])
     layers.step([(4, range(1, 3), {2: 8}), (3, range(135, 136), {}), (6, range(134, 140), {134: 9})])
     layers.step([(own, range(position, position + 1), {}) for own, position in ((7, 1), (8, 3), (1, 0))])
 
 
 def test_a_run_of_equal_tokens_that_never_decays_stays_exact():
-    layers = Layers(DeltaHeads(1, 1, 16, 16, 4), torch.float32)
+    layers = Layers(DeltaNetSpec(1, 1, 16, 16, 4), torch.float32)
     qkvz, ba = layers.inputs(64)
     ba[:, 0], ba[:, 1] = 8, -30
     layers.step([(0, range(64), {})], [qkvz[:1].repeat(64, 1), ba])
 
 
 def test_a_graphs_padding_writes_no_state():
-    layers = Layers(DeltaHeads(1, 2, 8, 8, 4), torch.float32)
+    layers = Layers(DeltaNetSpec(1, 2, 8, 8, 4), torch.float32)
     ops, (qkvz, ba) = layers.ops, layers.inputs(8)
     table = [ops.pack(x) for x in (qkvz, ba)]
 
     def forward(batch):
         inputs = (ops.embed(packed, batch) for packed in table)
         return ops.take_outputs(
-            ops.delta_net(*inputs, layers.heads, layers.weights, layers.ours, batch), batch
+            ops.delta_net(*inputs, layers.spec, layers.weights, layers.ours, batch), batch
         )
 
     forward = ops.compile(forward, 4, 4)
@@ -80,9 +80,9 @@ def test_a_graphs_padding_writes_no_state():
 @pytest.mark.skipif(INTERPRETED, reason="takes 9 GB")
 def test_states_past_two_to_the_31_numbers_are_reached():
     layers, batch = Layers(REAL[1], torch.bfloat16), recurrent_batch([(0, range(9), {}), (1, range(1), {})])
-    store, (qkvz, ba) = layers.ops.allocate_states(REAL[1], 4000), layers.inputs(10)
+    state_cache, (qkvz, ba) = layers.ops.allocate_states(REAL[1], 4000), layers.inputs(10)
     far = recurrent_batch([(3990, range(9), {}), (3991, range(1), {})])
-    store[3990:] = torch.nan
-    got = layers.ops.delta_net(qkvz, ba, layers.heads, layers.weights, store, far)
-    layers.ours = store[3990:]
+    state_cache[3990:] = torch.nan
+    got = layers.ops.delta_net(qkvz, ba, layers.spec, layers.weights, state_cache, far)
+    layers.ours = state_cache[3990:]
     layers.check(got, qkvz, ba, batch)

@@ -7,7 +7,8 @@ from torch.testing import assert_close
 
 from radixserve.ops.batch import Sampling
 from radixserve.ops.cuda.kernels import INTERPRETED
-from radixserve.ops.specs import Heads, Norm
+from radixserve.ops.specs import AttentionSpec, Norm
+from radixserve.pools import Window
 from tests.ops.cuda.rigs import DTYPES, assert_near, both, hide_old_slots
 from tests.ops.rigs import Layer, batch_of, ints, sampling
 
@@ -83,60 +84,60 @@ def steps():
 
 
 @pytest.mark.parametrize(
-    ("heads", "dtype"),
+    ("spec", "dtype"),
     [
-        (Heads(8, 2, 64), torch.bfloat16),
-        (Heads(7, 1, 64), torch.bfloat16),
-        (Heads(2, 1, 128), torch.bfloat16),
-        (Heads(4, 1, 20), torch.float32),
-        (Heads(2, 2, 256), torch.float32),
-        (Heads(4, 1, 64, window=5), torch.bfloat16),
-        (Heads(4, 1, 32, window=100), torch.float32),
+        (AttentionSpec(8, 2, 64), torch.bfloat16),
+        (AttentionSpec(7, 1, 64), torch.bfloat16),
+        (AttentionSpec(2, 1, 128), torch.bfloat16),
+        (AttentionSpec(4, 1, 20), torch.float32),
+        (AttentionSpec(2, 2, 256), torch.float32),
+        (AttentionSpec(4, 1, 64, window=Window(5)), torch.bfloat16),
+        (AttentionSpec(4, 1, 32, window=Window(100)), torch.float32),
     ],
     ids=str,
 )
-def test_attention_matches_the_reference(backend, heads, dtype):
-    if backend == "flashinfer" and (dtype == torch.float32 or heads.window):
+def test_attention_matches_the_reference(backend, spec, dtype):
+    if backend == "flashinfer" and (dtype == torch.float32 or spec.window):
         pytest.skip("our own kernel takes this shape")
-    ours, theirs = (Layer(ops, heads) for ops in both(dtype, backend))
+    ours, theirs = (Layer(ops, spec) for ops in both(dtype, backend))
     ours.qkv = ours.qkv.to(dtype)
     theirs.qkv = ours.qkv.float()
     for layer in (ours, theirs):
-        layer.store.fill_(torch.nan)
+        layer.kv_cache.fill_(torch.nan)
     for sequences in steps():
         assert_near(ours.run(sequences), theirs.run(sequences), dtype)
     assert_close(
-        ours.store, theirs.store, atol=1e-4, rtol=0.02 if dtype == torch.bfloat16 else 0, equal_nan=True
+        ours.kv_cache, theirs.kv_cache, atol=1e-4, rtol=0.02 if dtype == torch.bfloat16 else 0, equal_nan=True
     )
 
 
 @pytest.mark.parametrize(
-    ("heads", "rotated"),
+    ("spec", "rotated"),
     [
-        (Heads(2, 1, 64, scale=0.2, gated=True, growth=0.5, growth_period=50), False),
-        (Heads(3, 1, 24, window=50, chunked=True, gated=True), True),
-        (Heads(2, 1, 64, window=90, scale=0.05), True),
+        (AttentionSpec(2, 1, 64, scale=0.2, gated=True, growth=0.5, growth_period=50), False),
+        (AttentionSpec(3, 1, 24, window=Window(50, chunked=True), gated=True), True),
+        (AttentionSpec(2, 1, 64, window=Window(90), scale=0.05), True),
     ],
     ids=str,
 )
-def test_attention_of_hybrid_models_matches_the_reference(backend, heads, rotated):
-    if backend == "flashinfer" and heads.window:
+def test_attention_of_hybrid_models_matches_the_reference(backend, spec, rotated):
+    if backend == "flashinfer" and spec.window:
         pytest.skip("our own kernel takes this shape")
-    dtype = torch.bfloat16 if heads.dim == 64 else torch.float32
+    dtype = torch.bfloat16 if spec.head_dim == 64 else torch.float32
     ops, reference = both(dtype, backend)
-    width = ((1 + heads.gated) * heads.queries + 2 * heads.keys) * heads.dim
+    width = ((1 + spec.gated) * spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim
     inputs, frequencies = torch.randn(1000, width).to(ops.device, dtype), torch.rand(4, device=ops.device)
-    stores = [ops.allocate_slots(heads, 1000).fill_(torch.nan) for _ in range(2)]
+    kv_caches = [ops.allocate_slots(spec, 1000).fill_(torch.nan) for _ in range(2)]
     for sequences in steps():
         batch, qkv = batch_of(sequences), inputs[[s for slots, start in sequences for s in slots[start:]]]
-        hide_old_slots(batch, heads)
+        hide_old_slots(batch, spec)
         rotary = ops.rotary(frequencies, batch) if rotated else None
-        expected = reference.attention(qkv.float(), rotary, heads, stores[0], batch)
-        assert_near(ops.attention(qkv, rotary, heads, stores[1], batch), expected, dtype)
+        expected = reference.attention(qkv.float(), rotary, spec, kv_caches[0], batch)
+        assert_near(ops.attention(qkv, rotary, spec, kv_caches[1], batch), expected, dtype)
 
 
 def test_sinks_without_a_window_or_norms_and_partial_rope(backend):
-    ours, theirs = (Layer(ops, Heads(4, 1, 64)) for ops in both(torch.bfloat16, backend))
+    ours, theirs = (Layer(ops, AttentionSpec(4, 1, 64)) for ops in both(torch.bfloat16, backend))
     ours.qkv = ours.qkv.bfloat16()
     for layer in (ours, theirs):
         layer.extras = {"sinks": torch.tensor([-9.0, 0, 4, 9], device=layer.ops.device)}
@@ -147,7 +148,7 @@ def test_sinks_without_a_window_or_norms_and_partial_rope(backend):
 
 def test_a_shared_prefix_is_read_through_the_first_sequence_alone(backend):
     ops, _ = both(torch.bfloat16, backend)
-    prefix, layer = list(range(40)), Layer(ops, Heads(2, 1, 64))
+    prefix, layer = list(range(40)), Layer(ops, AttentionSpec(2, 1, 64))
     layer.qkv = layer.qkv.bfloat16()
     layer.run([(prefix, 0)])
 
@@ -155,7 +156,7 @@ def test_a_shared_prefix_is_read_through_the_first_sequence_alone(backend):
         batch = batch_of([([*prefix, 500], 40), ([*prefix, 501], 40)])
         batch.tables["full"].slots[41 : 41 + damage] = 999
         rotary = ops.rotary(layer.frequencies, batch)
-        return ops.attention(layer.qkv[500:502], rotary, layer.heads, layer.store, batch)
+        return ops.attention(layer.qkv[500:502], rotary, layer.spec, layer.kv_cache, batch)
 
     assert torch.equal(decode(40), decode(0))
 

@@ -22,14 +22,14 @@ SETTINGS = [
     for combination in itertools.combinations(SWITCHES, count)
 ]
 CASES = list(itertools.product(checkpoints.FAMILIES, SETTINGS))
-if INTERPRETED:  # It is slow, so each family gets one setting.
+if INTERPRETED:  # The interpreter is slow, so each family gets one setting.
     CASES = list(zip(checkpoints.FAMILIES, itertools.cycle(SETTINGS[:4])))
 TOKENS = 4 if INTERPRETED else 40
 
 
 @contextlib.contextmanager
 def no_waiting_for_the_gpu():
-    """But for fences, which PyTorch does not count."""
+    """Fail if the host waits for the GPU, other than in a fence, which PyTorch does not count."""
     switch = (lambda _: None) if INTERPRETED else torch.cuda.set_sync_debug_mode
     switch("error")
     try:
@@ -39,7 +39,7 @@ def no_waiting_for_the_gpu():
 
 
 @pytest.fixture
-def short_rehearsal(monkeypatch):
+def short_warm_up(monkeypatch):
     """The interpreter would spend as long on the largest step's padding as on the test."""
     compile_ = cuda.CudaOps.compile
     if INTERPRETED:
@@ -70,12 +70,12 @@ def errors(folder, disabled=(), model=None, **options):
 
 
 @pytest.mark.parametrize(("family", "disabled"), CASES, ids=str)
-def test_float32_matches_transformers(tiny, short_rehearsal, family, disabled):
+def test_float32_matches_transformers(tiny, short_warm_up, family, disabled):
     assert errors(tiny(family), disabled, dtype="float32").max() < 1e-3
 
 
 @pytest.mark.parametrize(("family", "disabled"), CASES[:1] if INTERPRETED else CASES, ids=str)
-def test_bfloat16_matches_transformers(tmp_path, short_rehearsal, backend, family, disabled, monkeypatch):
+def test_bfloat16_matches_transformers(tmp_path, short_warm_up, backend, family, disabled, monkeypatch):
     sizes, bind = set(), Inputs.bind
 
     def note_size(inputs, batch, tokens=0):
@@ -83,7 +83,7 @@ def test_bfloat16_matches_transformers(tmp_path, short_rehearsal, backend, famil
         bind(inputs, batch, tokens)
 
     monkeypatch.setattr(Inputs, "bind", note_size)
-    folder = checkpoints.save(checkpoints.random_model(family, head_dim=64), tmp_path)  # FlashInfer's least
+    folder = checkpoints.save(checkpoints.random_model(family, head_dim=64), tmp_path)  # FlashInfer's minimum
     found = errors(folder, disabled, attention_backend=backend)
     if any("experts" in setting for setting in checkpoints.FAMILIES[family][1]):
         # Rounding flips near-ties between experts, and a tiny model's token is then far off.
@@ -94,7 +94,7 @@ def test_bfloat16_matches_transformers(tmp_path, short_rehearsal, backend, famil
 
 
 @pytest.mark.parametrize("encoding", ["mxfp4", "fp8"])
-def test_a_quantized_checkpoint_matches_transformers(tmp_path, short_rehearsal, encoding):
+def test_a_quantized_checkpoint_matches_transformers(tmp_path, short_warm_up, encoding):
     if encoding == "mxfp4":
         model = published.save_mxfp4(tmp_path)
     else:

@@ -6,7 +6,8 @@ from collections import defaultdict
 import pytest
 
 from radixserve.ops.cuda import plan
-from radixserve.ops.specs import Heads
+from radixserve.ops.specs import AttentionSpec
+from radixserve.pools import Window
 from tests.ops.cuda.rigs import first_seen, hide_old_slots
 from tests.ops.rigs import batch_of
 
@@ -24,10 +25,10 @@ def random_sequences(rng, prompts):
 def test_tiles_and_merges_cover_each_visible_key_once(seed):
     rng = random.Random(seed)
     sequences, window = random_sequences(rng, seed % 2), rng.choice([0, 0, 0, 1, 100, 250])
-    heads = Heads(1, 1, 1, window=window, chunked=bool(window) and seed % 3 == 0)
+    spec = AttentionSpec(1, 1, 1, Window(window, chunked=seed % 3 == 0) if window else None)
     batch, height, splits = batch_of(sequences), rng.choice([1, 9, 64]), rng.choice([1, 7, 66, 528])
-    hide_old_slots(batch, heads)
-    oldest = plan.oldest_keys(batch.positions, heads)
+    hide_old_slots(batch, spec)
+    oldest = spec.first_visible(batch.positions)
     planned, queries = plan.plan_attention(batch, batch.tables["full"], oldest), len(batch.positions)
     assert planned.slots.min() >= 0
     tiles, tokens = plan.cut_tiles(planned.spans, planned.tokens, batch.positions, oldest, height, splits)
@@ -39,33 +40,33 @@ def test_tiles_and_merges_cover_each_visible_key_once(seed):
         for result in range(first, first + count):
             assert result not in read
             end = batch.positions[tokens[result]] + 1
-            seen = range(max(low, first_seen(end - 1, heads)), min(high, end))
+            seen = range(max(low, first_seen(end - 1, spec)), min(high, end))
             read[result] = planned.slots[[start + key for key in seen]].tolist()
     further = defaultdict(list, {token: sources[low:high].tolist() for token, low, high in merges})
     for token, (sequence, position) in enumerate(zip(batch.sequences, batch.positions, strict=True)):
         assert all(tokens[result] == token for result in further[token])
         slots = [slot for result in (token, *further[token]) for slot in read[result]]
-        assert sorted(slots) == sequences[sequence][0][first_seen(position, heads) : position + 1]
+        assert sorted(slots) == sequences[sequence][0][first_seen(position, spec) : position + 1]
     if queries == len(sequences):  # the room that a graph has
         assert len(tiles) <= (1 + plan.LEVELS) * queries + splits
         assert len(tokens) <= (1 + plan.LEVELS) * queries + splits * height
 
 
-def slots_read(sequences, window=0):
+def slots_read(sequences, window=None):
     batch = batch_of([(row, len(row) - 1) for row in sequences])
-    oldest = plan.oldest_keys(batch.positions, Heads(1, 1, 1, window=window))
+    oldest = AttentionSpec(1, 1, 1, window=window).first_visible(batch.positions)
     return len(plan.plan_attention(batch, batch.tables["full"], oldest).slots)
 
 
 def test_what_all_windows_hold_of_a_prefix_is_read_once(monkeypatch):
     monkeypatch.undo()
     rows = [[*range(1500), *range(10_000 * n, 10_001 * n)] for n in range(1, 11)]
-    assert slots_read(rows, window=1000) == 990 + 10 * 10
+    assert slots_read(rows, window=Window(1000)) == 990 + 10 * 10
 
 
 def test_padding_does_not_read_the_table():
     batch = batch_of([([-1, 7, 8], 2), ([999], 0), ([-1], 0)])
-    oldest = plan.oldest_keys(batch.positions, Heads(1, 1, 1, window=2))
+    oldest = AttentionSpec(1, 1, 1, window=Window(2)).first_visible(batch.positions)
     assert plan.plan_attention(batch, batch.tables["full"], oldest, padding=2).slots.tolist() == [7, 8, 0, 0]
 
 

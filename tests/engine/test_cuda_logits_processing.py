@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from radixserve.ops.cuda.kernels import edit
+from radixserve.ops.cuda.kernels import logits_processing
 from radixserve.ops.logits_processing import CHANGE, LogitsProcessorBatch
 from radixserve.scheduler.messages import Generate
 from tests.engine.rigs import run, start
@@ -15,20 +15,20 @@ from tests.ops.cuda.test_models import no_waiting_for_the_gpu
 
 @DTYPES
 @pytest.mark.parametrize(("masked", "counts"), [(2, [0, 150, 7]), (0, [3, 0, 64]), (3, [0, 0, 0])])
-def test_edits_match_the_reference(monkeypatch, dtype, masked, counts):
-    monkeypatch.setattr(edit, "BLOCK", 128)
-    monkeypatch.setattr(edit, "CHANGES", 64)
+def test_processed_logits_match_the_reference(monkeypatch, dtype, masked, counts):
+    monkeypatch.setattr(logits_processing, "BLOCK", 128)
+    monkeypatch.setattr(logits_processing, "CHANGES", 64)
     (ops, reference), rng, vocab = both(dtype), np.random.default_rng(0), 261
     logits = torch.from_numpy(rng.normal(0, 5, (5, vocab))).to(ops.device, dtype)
     changes = np.zeros(sum(counts), CHANGE)
     changes["token"] = np.concatenate([rng.permutation(vocab + 20)[:count] for count in counts])
     changes["penalty"], changes["offset"] = rng.uniform(0.5, 2, len(changes)), rng.normal(0, 50, len(changes))
     masks = rng.integers(-(2**31), 2**31, (masked, 9), np.int32)
-    edits, before = (
+    processors, before = (
         LogitsProcessorBatch(np.int32([4, 0, 2]), masks, changes, np.int32([0, *np.cumsum(counts)])),
         logits.clone(),
     )
-    assert_close(ops.process_logits(logits, edits), reference.process_logits(logits.float(), edits))
+    assert_close(ops.process_logits(logits, processors), reference.process_logits(logits.float(), processors))
     assert logits.equal(before)
 
 

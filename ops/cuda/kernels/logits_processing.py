@@ -1,4 +1,7 @@
-"""Masks and penalises rows of logits, into float32: in bfloat16, a large bias would round them away."""
+"""Applies masks, penalties and biases to logits.
+
+The result is float32, because in bfloat16 a large bias would round the logits away.
+"""
 
 import torch
 import triton.language as tl
@@ -6,8 +9,8 @@ from torch import Tensor
 
 from radixserve.ops.cuda.kernels import jit, jit_counting
 
-BLOCK = 4096  # tokens: a lone row still spreads over dozens of multiprocessors
-CHANGES = 512  # at once: most requests have fewer
+BLOCK = 4096  # tokens for each program, so that even one row spreads over dozens of multiprocessors
+CHANGES = 512  # changes applied at a time; most requests have fewer
 
 
 @jit_counting
@@ -21,7 +24,7 @@ def _mask(
     WORDS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Only the first `count` rows have a mask."""
+    """Copy the listed rows to `out`, with -inf for masked tokens. Only the first `count` rows have a mask."""
     index, token = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = token < VOCAB
     word = tl.load(masks + index * WORDS + token // 32, token < tl.where(index < count, VOCAB, 0), -1)
@@ -34,6 +37,7 @@ def _mask(
 def _change(
     logits: tl.tensor, changes: tl.tensor, starts: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
+    """Apply each row's CHANGEs in place. A change is three words: the token, the penalty and the offset."""
     index = tl.program_id(0)
     row, first, end = (
         logits + index.to(tl.int64) * VOCAB,
@@ -51,8 +55,8 @@ def _change(
         first += BLOCK
 
 
-def edit(logits: Tensor, rows: Tensor, masks: Tensor, changes: Tensor, starts: Tensor) -> Tensor:
-    """The fields of an LogitsProcessorBatch, each as flat words."""
+def process_logits(logits: Tensor, rows: Tensor, masks: Tensor, changes: Tensor, starts: Tensor) -> Tensor:
+    """Ops.process_logits. The arguments after `logits` are a LogitsProcessorBatch's fields, as flat int32."""
     vocab = logits.shape[1]
     out, words = logits.new_empty(len(rows), vocab, dtype=torch.float32), -(-vocab // 32)
     _mask[(len(rows), -(-vocab // BLOCK))](logits, rows, masks, out, len(masks) // words, vocab, words, BLOCK)

@@ -1,0 +1,94 @@
+"""What layers are given while a model is built, and where they register for the engine to find them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Protocol
+
+from torch import Tensor
+
+from radixserve.errors import LoadError
+from radixserve.models.description import ModelConfig
+from radixserve.models.weights import Weights
+from radixserve.ops.base import Ops
+from radixserve.ops.formats import FLOAT, FORMATS, WeightFormat
+from radixserve.ops.specs import AttentionSpec, DeltaNetSpec
+
+
+class Indivisible(LoadError):
+    """A layer cannot be split among the ranks."""
+
+
+@dataclass(frozen=True)
+class Shard:
+    """This process's place in tensor parallelism: which weights it holds, and its collectives."""
+
+    rank: int = 0
+    size: int = 1
+    all_reduce: Callable[[Tensor], None] | None = None  # sums over the ranks, in place
+    # Takes the first widths[rank] columns of each rank's tensor, and joins them side by side on rank 0.
+    gather: Callable[[Tensor, Sequence[int]], Tensor] | None = None
+
+    def spans(self, count: int, unit: int = 1) -> list[range]:
+        """Each rank's share of `count` rows or columns. Every share starts at a multiple of `unit`."""
+        units = -(-count // unit)
+        if units < self.size:
+            groups = f", in groups of {unit}," if unit > 1 else ""
+            raise Indivisible(f"A width of {count}{groups} cannot be split among {self.size} ranks.")
+        bounds = [min(units * rank // self.size * unit, count) for rank in range(self.size + 1)]
+        return [range(*pair) for pair in pairwise(bounds)]
+
+    def span(self, count: int, unit: int = 1) -> range:
+        """This rank's entry of `spans`."""
+        return self.spans(count, unit)[self.rank]
+
+    def heads(self, count: int) -> range:
+        """This rank's share of `count` heads, which must divide evenly."""
+        if count % self.size:
+            raise Indivisible(f"{count} heads cannot be split evenly among {self.size} ranks.")
+        return self.span(count)
+
+    def kv_heads(self, count: int) -> range:
+        """This rank's KV heads. With fewer heads than ranks, it gets a copy of the one its queries read."""
+        if self.size % count:
+            return self.heads(count)
+        head = self.rank * count // self.size
+        return range(head, head + 1)
+
+
+class Loadable(Protocol):
+    """A layer with weights."""
+
+    size: int  # bytes on the device, known before loading
+
+    def load(self, weights: Weights) -> None:
+        """Read this rank's part of the weights, and pack it on the device."""
+
+
+class AttentionLayer(Protocol):
+    spec: AttentionSpec
+    kv_cache: Tensor  # set by the engine
+
+
+class RecurrentLayer(Protocol):
+    spec: DeltaNetSpec
+    state_cache: Tensor  # set by the engine
+
+
+@dataclass
+class BuildContext:
+    """One rank's settings for building `model`. Each layer adds itself to the lists as it is built."""
+
+    ops: Ops
+    model: ModelConfig
+    shard: Shard = field(default_factory=Shard)
+    float_format: WeightFormat = FLOAT  # for matrices that the checkpoint has in floats: FLOAT or INT8
+    active_params: int = 0  # weights that one token is multiplied by, in the layers built so far
+    loadable: list[Loadable] = field(default_factory=list)
+    attention: list[AttentionLayer] = field(default_factory=list)
+    recurrent: list[RecurrentLayer] = field(default_factory=list)
+
+    def format(self, *modules: str, experts: bool = False) -> WeightFormat:
+        """The format of one matrix that joins these modules. It is quantized only if all of them are."""
+        method = self.model.quantization.method_for(*modules, experts=experts)
+        return FORMATS[method] if method else self.float_format

@@ -1,0 +1,210 @@
+"""Weight formats: how a matrix is stored, from the checkpoint up to the back end that packs it.
+
+To add a format, subclass WeightFormat and list it in FORMATS. Each back end needs a kernel that decodes it.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from radixserve.errors import LoadError
+
+Shape = tuple[int, ...]
+Rows = range | Tensor
+# Reads a checkpoint's tensor by name, and checks that it has the shape and one of the dtypes.
+Reader = Callable[[str, Shape, list[torch.dtype]], Tensor]
+Layout = tuple[Tensor, Tensor | None]  # a back end's packed data, and its scales if it keeps them apart
+
+FLOATS = [torch.bfloat16, torch.float16, torch.float32]
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A weight of [outputs, inputs], or of [experts, outputs, inputs]. Each row has scales of its own."""
+
+    format: "WeightFormat"
+    data: Tensor  # [..., outputs, inputs / per_element]
+    scales: Tensor  # [..., outputs, groups], with 0 groups in a format that has no scales
+
+    @property
+    def shape(self) -> Shape:
+        return *self.data.shape[:-1], self.data.shape[-1] * self.format.per_element
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Matrix":
+        """Change the data and the scales alike. The change must keep each row whole."""
+        return Matrix(self.format, change(self.data), change(self.scales))
+
+    def dequantize(self) -> Tensor:
+        return self.format.dequantize(self)
+
+
+class Packer:
+    """Copies weights to a back end's device. In a `gated` weight, the first half of the rows are the gates.
+
+    This class keeps their layout, as the reference ops need. A subclass lays them out for its kernels.
+    """
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device, self.dtype = device, dtype
+
+    def bias(self, bias: Tensor, gated: bool) -> Tensor:
+        return bias.to(self.device, torch.float32, copy=True)
+
+    def floats(self, weight: Tensor, gated: bool) -> Layout:
+        return weight.to(self.device, self.dtype, copy=True), None
+
+    def quantized(self, weight: Matrix, gated: bool) -> Layout:
+        return weight.data.to(self.device, copy=True), weight.scales.to(self.device, copy=True)
+
+    def int8(self, weight: Tensor, gated: bool) -> Layout:
+        """Round floats to int8. Only a back end with `multiplies_int8` can."""
+        raise NotImplementedError
+
+
+class WeightFormat:
+    """A way to store a matrix. This base class is plain floats: 16 bits, unless --dtype is float32."""
+
+    name = "float"
+    per_element = 1  # weights in one element of the data
+    group_size = 1  # consecutive inputs that share a scale
+    scale_dtype: torch.dtype | None = None
+    whole_groups = False  # whether a row's last group must be complete
+    never_transposed = False  # whether it is [..., outputs, inputs] even where a family transposes its floats
+
+    def shapes(self, shape: Shape) -> tuple[Shape, Shape]:
+        """The shapes of the data and of the scales, for a weight of this shape."""
+        groups = -(-shape[-1] // self.group_size) if self.scale_dtype else 0
+        return (*shape[:-1], shape[-1] // self.per_element), (*shape[:-1], groups)
+
+    def row_bytes(self, inputs: int, dtype: torch.dtype) -> int:
+        """The size of one packed row, in a model that runs in `dtype`."""
+        (data,), (groups,) = self.shapes((inputs,))
+        return data + groups * self.scale_dtype.itemsize if self.scale_dtype else data * dtype.itemsize
+
+    def from_floats(self, data: Tensor) -> Matrix:
+        """Wrap a tensor, for a format that has no scales."""
+        return Matrix(self, data, data.new_empty(*data.shape[:-1], 0))
+
+    def read(self, read: Reader, name: str, shape: Shape) -> Matrix:
+        """Read the matrix `name` from a safetensors checkpoint."""
+        # An FP8 checkpoint may have quantized a matrix that the model needs in floats, such as a router.
+        return self.from_floats(FP8.read(read, name, shape).dequantize())
+
+    def random(self, noise: Tensor, std: float, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+        """Flat data and scales of dummy weights. `noise` is standard normal, and sets their length."""
+        return (std * noise).bfloat16(), noise
+
+    def slice(self, matrix: Matrix, rows: Rows, columns: range) -> Matrix:
+        """A rank's part of a matrix. The columns must start where a group does."""
+        matrix, group = matrix.map(lambda x: x[..., as_index(rows), :]), self.group_size
+        data = matrix.data[..., columns.start // self.per_element : columns.stop // self.per_element]
+        return Matrix(self, data, matrix.scales[..., columns.start // group : -(-columns.stop // group)])
+
+    def pack(self, packer: Packer, matrix: Matrix, gated: bool) -> Layout:
+        """Have a back end lay the matrix out. A quantized matrix keeps its size."""
+        return packer.quantized(matrix, gated) if self.scale_dtype else packer.floats(matrix.data, gated)
+
+    def dequantize(self, matrix: Matrix) -> Tensor:
+        """The weights as floats, for the reference ops."""
+        return matrix.data
+
+    def _scaled(self, values: Tensor, scales: Tensor) -> Tensor:
+        return values * scales.repeat_interleave(self.group_size, dim=-1)[..., : values.shape[-1]]
+
+
+class Int8(WeightFormat):
+    """--quantization int8: floats that are rounded to 8 bits at load time, with a float32 scale a row.
+
+    The data stays in floats until it is packed, so that each rank's scales fit its own slice. The kernels
+    round the activations to 8 bits too.
+    """
+
+    name = "int8"
+
+    def row_bytes(self, inputs: int, dtype: torch.dtype) -> int:
+        return inputs + 4
+
+    def pack(self, packer: Packer, matrix: Matrix, gated: bool) -> Layout:
+        return packer.int8(matrix.data, gated)
+
+
+class Fp8(WeightFormat):
+    """Each byte is one E4M3 number. A row's last group may be short."""
+
+    name, group_size, scale_dtype = "fp8", 128, torch.float32
+
+    def read(self, read: Reader, name: str, shape: Shape) -> Matrix:
+        data = read(name, shape, [*FLOATS, torch.float8_e4m3fn])
+        if data.dtype in FLOATS:
+            return FLOAT.from_floats(data)
+        # A checkpoint has one scale for a square block. Each row gets a copy, so that any rows can be taken.
+        blocks = (*shape[:-2], *(-(-side // self.group_size) for side in shape[-2:]))
+        scales = read(f"{name}_scale_inv", blocks, FLOATS).float()
+        return Matrix(
+            self, data.view(torch.uint8), scales[..., torch.arange(shape[-2]) // self.group_size, :]
+        )
+
+    def random(self, noise: Tensor, std: float, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+        return noise.to(torch.float8_e4m3fn).view(torch.uint8), torch.full_like(noise, std)
+
+    def dequantize(self, matrix: Matrix) -> Tensor:
+        return self._scaled(matrix.data.view(torch.float8_e4m3fn).float(), matrix.scales.float())
+
+
+class Mxfp4(WeightFormat):
+    """Each byte is two E2M1 numbers, the low half first. A scale is a byte s, and means 2 ** (s - 127)."""
+
+    name, per_element, group_size, scale_dtype = "mxfp4", 2, 32, torch.uint8
+    whole_groups = never_transposed = True
+    _MAGNITUDES, _STD = (0, 0.5, 1, 1.5, 2, 3, 4, 6), 2.9  # of E2M1's sixteen values
+
+    def read(self, read: Reader, name: str, shape: Shape) -> Matrix:
+        _, groups = self.shapes(shape)
+        blocks = read(f"{name}_blocks", (*groups, self.group_size // 2), [torch.uint8])
+        return Matrix(self, blocks.flatten(-2), read(f"{name}_scales", groups, [torch.uint8]))
+
+    def random(self, noise: Tensor, std: float, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+        pairs = torch.randint(256, noise.shape, generator=generator, dtype=torch.uint8)
+        return pairs, torch.full_like(pairs, 127 + round(math.log2(std / self._STD)))
+
+    def dequantize(self, matrix: Matrix) -> Tensor:
+        table = torch.tensor([*self._MAGNITUDES, *(-x for x in self._MAGNITUDES)], device=matrix.data.device)
+        codes = torch.stack([matrix.data & 15, matrix.data >> 4], dim=-1).flatten(-2)
+        return self._scaled(table[codes.long()], torch.exp2(matrix.scales.float() - 127))
+
+
+FLOAT, INT8, FP8, MXFP4 = WeightFormat(), Int8(), Fp8(), Mxfp4()
+FORMATS = {each.name: each for each in (FLOAT, INT8, FP8, MXFP4)}
+
+
+def as_index(rows: Rows) -> slice | Tensor:
+    """An index for these rows. A range becomes a slice, so that indexing copies nothing."""
+    return slice(rows.start, rows.stop, rows.step) if isinstance(rows, range) else rows
+
+
+def concatenate(matrices: list[Matrix]) -> Matrix:
+    """Join the matrices' rows into one contiguous matrix. Mixed formats are dequantized."""
+    if len(matrices) == 1:
+        return matrices[0].map(Tensor.contiguous)
+    if len({matrix.format for matrix in matrices}) > 1:
+        matrices = [FLOAT.from_floats(matrix.dequantize()) for matrix in matrices]
+    data, scales = torch.cat([m.data for m in matrices], -2), torch.cat([m.scales for m in matrices], -2)
+    return Matrix(matrices[0].format, data.contiguous(), scales)
+
+
+def stack(matrices: Iterator[Matrix], count: int) -> Matrix:
+    """Stack `count` experts' matrices. They are read one at a time, so that they are never all held twice."""
+    first = next(matrices)
+    result = first.map(lambda x: x.new_empty(count, *x.shape))
+    for expert, matrix in enumerate(itertools.chain([first], matrices)):
+        if matrix.format is first.format:
+            result.data[expert], result.scales[expert] = matrix.data, matrix.scales
+        elif first.format is FLOAT:
+            result.data[expert] = matrix.dequantize()
+        else:
+            raise LoadError("A layer's experts must all be quantized, or none of them.")
+    return result
