@@ -55,8 +55,7 @@ class Listener:
         with _port_errors(self._options):
             _reuse(self._socket)
             self._socket.listen(BACKLOG)
-        host, port = self._socket.getsockname()[:2]
-        url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        url = url_of(self._socket)
         log.info(READY, time.monotonic() - self._started, url, url, KEY_HEADER * bool(self._options.key))
         _Server(config, beside, cut, self._options.drain_timeout).run([self._socket])
 
@@ -84,6 +83,11 @@ def new_socket(host: str) -> Iterator[socket.socket]:
     with socket.socket(family, proto=socket.IPPROTO_TCP) as bound:
         bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, DEAF_SECONDS * 1000)
         yield bound
+
+
+def url_of(bound: socket.socket) -> str:
+    host, port = bound.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 def configure(app: ASGIApp) -> uvicorn.Config:

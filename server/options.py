@@ -30,7 +30,7 @@ class ServerOptions(TextOptions):
     max_restarts: int = option(8, "of the scheduler, in a row, before the server exits", most=2**20, off=0)
     watchdog_timeout: float = option(300, "seconds after which a step counts as hung", most=2**20)
     drain_timeout: float = option(25, "seconds that open requests have after SIGTERM", most=2**20, off=0)
-    dp_size: int = option(1, "replicas, on Ray Serve", most=2**12)
+    dp_size: int = option(1, "replicas, on Ray", most=2**12)
     ray_address: str | None = option(None, "a Ray cluster for the replicas (default: start a local one)")
     served_model_name: str | None = option(None, "the name in replies (default: MODEL)")
     tool_call_parser: str = option(

@@ -1,4 +1,8 @@
-"""The one endpoint. It answers for all replicas what concerns them all, and relays the rest."""
+"""The gateway: the HTTP server that clients call when there are replicas.
+
+It answers the routes that concern all replicas, such as /health and /metrics, by combining their replies.
+It proxies every other request to one replica.
+"""
 
 import asyncio
 import time
@@ -15,9 +19,9 @@ from radixserve.server.api.refusal import Refusal
 from radixserve.server.api.routing import LargeBodies, Route
 from radixserve.server.api.transport import STATUSES, json_response, status_and_message
 from radixserve.server.cluster import merging
-from radixserve.server.cluster.fleet import NONE_UP, SILENT_SECONDS, Fleet, Member, ReplicaLost
 from radixserve.server.cluster.prompts import read_prompt
-from radixserve.server.cluster.relay import Relay
+from radixserve.server.cluster.proxy import ProxyResponse
+from radixserve.server.cluster.replica_set import NONE_UP, SILENT_SECONDS, Member, ReplicaLost, ReplicaSet
 from radixserve.server.cluster.router import Prompt
 from radixserve.server.link import SchedulerGone
 from radixserve.server.options import ServerOptions
@@ -26,8 +30,8 @@ GENERATING = ("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/m
 METHODS = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"]
 
 
-class Unread(Fields):
-    """A body that is for a replica to judge."""
+class RawBody(Fields):
+    """A request's body as it came, with the prompt to route it by. The replica validates it."""
 
     content: bytes
     prompt: Any
@@ -38,8 +42,8 @@ class Unread(Fields):
         return cls.model_construct(content=content, prompt=read_prompt(content))
 
 
-def create_gateway(fleet: Fleet, options: ServerOptions) -> FastAPI:
-    app = FastAPI(openapi_url=None)  # A replica has the document.
+def create_gateway(replicas: ReplicaSet, options: ServerOptions) -> FastAPI:
+    app = FastAPI(openapi_url=None)  # /openapi.json is proxied to a replica.
     app.router.route_class, app.state.large_bodies = Route, LargeBodies()
     errors = Counter[str]()
 
@@ -52,101 +56,104 @@ def create_gateway(fleet: Fleet, options: ServerOptions) -> FastAPI:
 
     async def ask(member: Member, method: str, path: str, body: bytes) -> Response | None:
         try:
-            async with fleet.call(member, method, path, body, SILENT_SECONDS) as reply:
+            async with replicas.call(member, method, path, body, SILENT_SECONDS) as reply:
                 return Response(await reply.read(), reply.status, media_type="application/json")
         except ReplicaLost:
             return None
 
-    async def ask_all(method: str, path: str, body: bytes = b"") -> dict[int, Response]:
-        """The replies of those that can be reached, by their numbers."""
-        members = [member for member in fleet.members if member.reachable]
+    async def ask_each(members: list[Member], method: str, path: str, body: bytes) -> dict[int, Response]:
+        """The replies by replica number. A replica that does not answer is left out."""
         replies = await asyncio.gather(*(ask(member, method, path, body) for member in members))
         return {member.number: reply for member, reply in zip(members, replies, strict=True) if reply}
 
-    async def states(path: str) -> dict[int, bytes]:
-        """What the healthy ones say. One that hangs must not hold up the news of it."""
-        members = [member for member in fleet.members if not member.trouble]
-        replies = await asyncio.gather(*(ask(member, "GET", path, b"") for member in members))
-        pairs = zip(members, replies, strict=True)
-        return {each.number: bytes(reply.body) for each, reply in pairs if reply and reply.status_code == 200}
+    async def post_to_all(path: str, body: bytes = b"") -> dict[int, Response]:
+        return await ask_each([member for member in replicas.members if member.reachable], "POST", path, body)
 
-    async def some_states(path: str) -> list[Any]:
-        if not (found := await states(path)):
+    async def get_from_healthy(path: str) -> dict[int, bytes]:
+        """The bodies of the successful replies. Asking a hung replica would delay the report that it hangs."""
+        replies = await ask_each(
+            [member for member in replicas.members if not member.trouble], "GET", path, b""
+        )
+        return {number: bytes(reply.body) for number, reply in replies.items() if reply.status_code == 200}
+
+    async def json_from_healthy(path: str) -> list[Any]:
+        if not (found := await get_from_healthy(path)):
             raise SchedulerGone(NONE_UP)
         return [json.decode(each) for each in found.values()]
 
     def health_of(serving: int) -> Response:
         if not serving:
             raise SchedulerGone(NONE_UP)
-        status = "ok" if serving == len(fleet.members) else "degraded"
-        return json_response({"status": status, "replicas": len(fleet.members), "serving": serving})
+        status = "ok" if serving == len(replicas.members) else "degraded"
+        return json_response({"status": status, "replicas": len(replicas.members), "serving": serving})
 
     @app.get("/health")
     async def health() -> Response:
-        return health_of(sum(not member.trouble for member in fleet.members))
+        return health_of(sum(not member.trouble for member in replicas.members))
 
     @app.get("/health_generate")
     async def health_generate() -> Response:
-        return health_of(len(await states("/health_generate")))
+        return health_of(len(await get_from_healthy("/health_generate")))
 
     @app.api_route("/flush_cache", methods=["GET", "POST"])
     async def flush_cache() -> Response:
-        replies = await ask_all("POST", "/flush_cache")
+        replies = await post_to_all("/flush_cache")
         for number, reply in replies.items():
             if reply.status_code == 200:
-                fleet.router.forget(number)
-        if missed := len(fleet.members) - len(replies):
+                replicas.router.forget(number)
+        if missed := len(replicas.members) - len(replies):
             raise SchedulerGone(f"{missed} of the replicas did not answer, and may not be flushed.")
         return _worst(replies)
 
     @app.post("/abort_request")
-    async def abort_request(body: Unread) -> Response:
-        return _worst(await ask_all("POST", "/abort_request", body.content))
+    async def abort_request(body: RawBody) -> Response:
+        return _worst(await post_to_all("/abort_request", body.content))
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        texts = await states("/metrics")
-        text = await asyncio.to_thread(merging.metrics, texts, len(fleet.members), dict(errors))
+        texts = await get_from_healthy("/metrics")
+        text = await asyncio.to_thread(merging.metrics, texts, len(replicas.members), dict(errors))
         return Response(text, media_type=CONTENT_TYPE)
 
     @app.get("/dashboard")
     async def dashboard() -> Response:
-        """It needs no key, so it must read no body."""
-        return Relay(fleet, b"", Prompt(), computed=False)
+        """This route needs no API key, so it must not read a body."""
+        return ProxyResponse(replicas, b"", Prompt(), fills_cache=False)
 
     @app.get("/dashboard/data")
     async def dashboard_data() -> Response:
-        merged = merging.dashboard(await some_states("/dashboard/data"))
+        merged = merging.dashboard(await json_from_healthy("/dashboard/data"))
         return json_response(merged | {"time": time.monotonic()})
 
     @app.get("/server_info")
     @app.get("/get_server_info")
     async def server_info() -> Response:
-        described = await some_states("/server_info")
+        described = await json_from_healthy("/server_info")
         internal = [
-            member.report._asdict() | {"trouble": member.trouble, "open_requests": open_requests}
-            for member, open_requests in zip(fleet.members, fleet.router.open.tolist(), strict=True)
+            member.heartbeat._asdict() | {"trouble": member.trouble, "open_requests": open_requests}
+            for member, open_requests in zip(replicas.members, replicas.router.open.tolist(), strict=True)
         ]
         return json_response(described[0] | {"dp_size": options.dp_size, "internal_states": internal})
 
-    async def generate(body: Unread) -> Response:
-        return Relay(fleet, body.content, body.prompt, computed=True)
+    async def generate(body: RawBody) -> Response:
+        return ProxyResponse(replicas, body.content, body.prompt, fills_cache=True)
 
     for path in GENERATING:
         app.add_api_route(path, generate, methods=["POST", "PUT"])
 
     @app.post("/cache/explain")
-    async def explain_cache(body: Unread) -> Response:
-        return Relay(fleet, body.content, body.prompt, computed=False)
+    async def explain_cache(body: RawBody) -> Response:
+        return ProxyResponse(replicas, body.content, body.prompt, fills_cache=False)
 
     @app.api_route("/{path:path}", methods=METHODS)
-    async def any_other(body: Unread) -> Response:
-        return Relay(fleet, body.content, Prompt(), computed=False)
+    async def any_other(body: RawBody) -> Response:
+        return ProxyResponse(replicas, body.content, Prompt(), fills_cache=False)
 
     return app
 
 
 def _worst(replies: dict[int, Response]) -> Response:
+    """The reply with the highest status code."""
     if not replies:
         raise SchedulerGone(NONE_UP)
     return max(replies.values(), key=lambda reply: reply.status_code)

@@ -1,4 +1,4 @@
-"""Joins what each replica says of itself."""
+"""Merges the replicas' metrics and dashboard data into one reply each."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -11,10 +11,12 @@ from prometheus_client.registry import Collector
 from radixserve.server.api.insight.metrics import HTTP_ERRORS, PREFIX
 from radixserve.server.api.transport import Json
 
-MAX_PICTURES = 8  # More would be too thin to see.
+MAX_PICTURES = 8  # The dashboard draws this many replicas' trees. More would be too thin to see.
 
 
 class _Labelled(Collector):
+    """Every replica's series with a `replica` label added, and the gateway's own series."""
+
     def __init__(self, texts: dict[int, bytes], replicas: int, errors: dict[str, int]) -> None:
         self._texts, self._replicas, self._errors = texts, replicas, errors
 
@@ -35,12 +37,12 @@ class _Labelled(Collector):
 
 
 def metrics(texts: dict[int, bytes], replicas: int, errors: dict[str, int]) -> bytes:
-    """`errors` are the gateway's own, by status."""
+    """Merge the /metrics texts, given by replica number. `errors` counts the gateway's own, by status."""
     return generate_latest(_Labelled(texts, replicas, errors))
 
 
 def dashboard(states: list[Json]) -> Json:
-    """The figures are added, and the trees are drawn one below the other."""
+    """Add up the replicas' figures, and stack the pictures of their trees one below the other."""
     drawn = states[:MAX_PICTURES]
     picture = [
         box | {"top": (row + box["top"]) / len(drawn), "height": box["height"] / len(drawn)}
@@ -52,6 +54,7 @@ def dashboard(states: list[Json]) -> Json:
 
 
 def _total(values: list[Any]) -> Any:
+    """Add up JSON values of one shape. For anything but numbers and objects, the first value stands."""
     if isinstance(values[0], dict):
         return {name: _total([each[name] for each in values if name in each]) for name in values[0]}
     return sum(values) if isinstance(values[0], int | float) else values[0]

@@ -1,4 +1,4 @@
-"""Finds what a request's body is routed by, in any protocol, without a template or a tokenizer."""
+"""Extracts the prompt to route by from a request's body, in any protocol, with no template or tokenizer."""
 
 from array import array
 from typing import Any
@@ -7,12 +7,14 @@ from msgspec import Struct, json
 
 from radixserve.server.cluster.router import Prompt
 
-# Clients move, add or respell these between turns, and no template shows them.
+# Clients move, add or change these fields between turns, and no chat template renders them.
 IGNORED = frozenset(["cache_control", "id", "signature", "status", "type"])
-MAX_VALUES = 2**16  # of a chat. What follows them is left out.
+MAX_VALUES = 2**16  # Only this many JSON values of a chat are read, which bounds the time that it takes.
 
 
 class _Body(Struct):
+    """The fields, of all protocols together, that decide a request's prefix."""
+
     tools: Any = None
     system: Any = None
     instructions: Any = None
@@ -27,7 +29,10 @@ class _Body(Struct):
 
 
 def read_prompt(content: bytes) -> Prompt:
-    """A batch goes by its first prompt. A bad body has none, and a replica will say what is wrong with it."""
+    """Read what a request is routed by. A batch is routed by its first prompt.
+
+    An invalid body gives an empty prompt, and the replica that gets it tells the client what is wrong.
+    """
     try:
         body = json.decode(content, type=_Body)
         if chat := body.messages or body.input:
@@ -37,10 +42,12 @@ def read_prompt(content: bytes) -> Prompt:
             tokens = _tokens(body.prompt or body.text or body.input_ids or "")
     except (ValueError, TypeError, OverflowError, RecursionError):
         return Prompt()
-    return Prompt(tokens, _name(body.cache_salt or body.extra_key), _name(body.prompt_cache_key))
+    return Prompt(
+        tokens, _first_string(body.cache_salt or body.extra_key), _first_string(body.prompt_cache_key)
+    )
 
 
-def _name(value: Any) -> str | None:
+def _first_string(value: Any) -> str | None:
     first = value[0] if value and isinstance(value, list) else value
     return first if isinstance(first, str) else None
 
@@ -52,7 +59,7 @@ def _tokens(prompt: Any) -> bytes:
 
 
 def _text(chat: list[Any]) -> bytes:
-    """Its strings in order, so that a longer conversation has a longer text that starts the same."""
+    """Join a chat's strings in order, so that an earlier turn's text is a prefix of a later turn's."""
     strings, stack = [], [chat]
     for _ in range(MAX_VALUES):
         if not stack:

@@ -1,81 +1,75 @@
-"""One whole server, as a Ray Serve replica. The gateway calls it over HTTP, with a key of their own."""
+"""One replica: a whole server inside a Ray actor.
+
+Ray carries only the three calls below. Requests come from the gateway over HTTP, with an API key that
+only the gateway and its replicas know.
+"""
 
 import asyncio
 import contextlib
 import gc
 import os
-from typing import TYPE_CHECKING, Any
 
 import uvicorn
 
 from radixserve.errors import LoadError
 from radixserve.scheduler.process import configure_logging
-from radixserve.server.cluster import rays, shares
-from radixserve.server.cluster.rays import ray, serve
-from radixserve.server.cluster.roster import BEAT_SECONDS, Report
-from radixserve.server.listening import BACKLOG, configure, new_socket
+from radixserve.server.cluster import resources
+from radixserve.server.cluster.heartbeat import Heartbeat
+from radixserve.server.cluster.ray_runtime import nodes, ray
+from radixserve.server.link import SchedulerGone, SchedulerLink
+from radixserve.server.listening import BACKLOG, configure, new_socket, url_of
 from radixserve.server.options import ServerOptions
 from radixserve.server.startup import open_service
 
-if TYPE_CHECKING:
-    from radixserve.server.link import SchedulerLink
-
 
 class Replica:
-    async def __init__(self, model: str, options: ServerOptions, roster: Any) -> None:  # type: ignore[misc]
+    def __init__(self) -> None:
         configure_logging()
-        rays.confine_replica()
-        context = serve.get_replica_context()
-        self._roster, self._report = roster, Report(context.replica_tag, os.getpid())
+        self._status = Heartbeat(ray.get_runtime_context().get_actor_id(), os.getpid())
         self._link: SchedulerLink | None = None
-        self._resources = contextlib.ExitStack()
-        self._tasks = [asyncio.create_task(self._beat(context.app_name))]
+        self._cleanup = contextlib.ExitStack()
+        self._tasks: list[asyncio.Task[None]] = []
+
+    async def run(self, model: str, options: ServerOptions, delay_seconds: float) -> str:
+        """Load the model and serve it. Returns only when the replica has failed, with the reason.
+
+        A crash of the scheduler is no failure, as long as --max-restarts allows another restart.
+        """
+        await asyncio.sleep(delay_seconds)
         try:
             await self._start(model, options)
-        except LoadError as error:
-            self._report = self._report._replace(trouble=str(error))
-            await roster.tell.remote(self._report)
-            raise
+            await asyncio.gather(*self._tasks)
+        except (LoadError, SchedulerGone) as error:
+            return str(error)
+        return "The replica's HTTP server has stopped."
 
-    async def check_health(self) -> None:
-        """Serve replaces a replica that raises here. A scheduler that restarts is no reason."""
-        for task in self._tasks:
-            if task.done():
-                raise RuntimeError(f"The replica has stopped: {task.exception()}")
+    async def heartbeat(self) -> Heartbeat:
+        if link := self._link:
+            return self._status._replace(restarts=link.restarts, trouble=link.trouble)
+        return self._status
 
-    async def __del__(self) -> None:
+    async def stop(self) -> None:
+        """End the scheduler process in good order, so that it finishes writing to its tiers."""
         for task in self._tasks:
             task.cancel()
         await asyncio.wait(self._tasks)
-        self._resources.close()
+        self._cleanup.close()
 
     async def _start(self, model: str, options: ServerOptions) -> None:
-        nodes = rays.nodes()
-        memory = nodes[ray.get_runtime_context().get_node_id()]["memory"]
-        options = shares.shared(options, list(nodes.values()), memory)
-        service = await asyncio.to_thread(self._resources.enter_context, open_service(model, options))
-        # These import transformers, which must wait until the scheduler process has started.
+        cluster = nodes()
+        memory = cluster[ray.get_runtime_context().get_node_id()]["memory"]
+        options = resources.share_of_node(options, list(cluster.values()), memory)
+        service = await asyncio.to_thread(self._cleanup.enter_context, open_service(model, options))
+        # These import transformers, which takes seconds. The scheduler process must be started first.
         from radixserve.server.api.access import guarded
         from radixserve.server.api.app import create_app
 
         server = uvicorn.Server(configure(guarded(create_app(service), options)))
-        listener = self._resources.enter_context(new_socket(host := ray.util.get_node_ip_address()))
+        host = ray.util.get_node_ip_address()
+        listener = self._cleanup.enter_context(new_socket(host))
         listener.bind((host, 0))
         listener.listen(BACKLOG)
         gc.freeze()
         self._tasks += map(asyncio.create_task, [service.link.deliver(), server.serve([listener])])
-        url = f"http://{rays.node_host()}:{listener.getsockname()[1]}"
         self._link = service.link
-        self._report = self._report._replace(url=url, pool_tokens=service.ready.pool_slots)
-
-    async def _beat(self, application: str) -> None:
-        while True:
-            if link := self._link:
-                self._report = self._report._replace(restarts=link.restarts, trouble=link.trouble)
-            try:
-                await self._roster.tell.remote(self._report)
-            except ray.exceptions.ActorUnavailableError:
-                pass  # Ray is restarting it.
-            except ray.exceptions.ActorDiedError:
-                await asyncio.to_thread(rays.remove, application)
-            await asyncio.sleep(BEAT_SECONDS)
+        self._status = self._status._replace(url=url_of(listener), pool_tokens=service.ready.pool_slots)

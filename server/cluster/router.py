@@ -1,4 +1,8 @@
-"""Chooses a replica for each request. It needs no Ray, and knows the caches only by what it sent them."""
+"""Cache-aware routing: chooses a replica for each request.
+
+The router never asks a replica what it has cached. It keeps an approximate radix tree of the prompts
+that it has sent to each, and so needs neither Ray nor a network.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -10,16 +14,19 @@ from numpy.typing import NDArray
 from radixserve.cache.tree import Node, Tree
 from radixserve.prefix import TOKEN_BYTES
 
-# The tree holds one hash for a block of this many tokens, so it is small and keeps no prompt.
+# The tree holds one hash for each block of this many tokens, so it is small and stores no prompt.
 BLOCK_TOKENS = 16
 MAX_BLOCKS, MAX_NODES = 2**24, 2**18
-# It remembers this many times the pools' size: text is counted in tokens only roughly.
-MEMORY = 2
-# A replica is overloaded with more open requests than the others' mean, by this share and some slack.
+# The tree remembers this many times the size of the replicas' KV caches, because the number of tokens
+# in a text is only estimated.
+CAPACITY_FACTOR = 2
+# A replica is overloaded if its open requests exceed the others' mean by this fraction, plus a slack.
 EXCESS = 0.5
-# Moving a conversation wastes its prefix. A copy of a shared prefix soon pays for itself.
+# The slack is larger for a conversation's own prefix, since moving the conversation wastes that prefix.
+# A second copy of a prefix that many conversations share soon pays for itself.
 OWN_SLACK, SHARED_SLACK = 8, 4
-# It is crowded if it has lately taken more new tokens than the mean, by this share of its pool.
+# A replica is crowded if its recent new tokens exceed the mean by this fraction of its KV cache. A shared
+# prefix does not attract requests to a crowded replica, or one system prompt would fill only one cache.
 CROWDING = 0.15
 
 _WEIGHTS = np.random.default_rng(0).integers(2**64, size=BLOCK_TOKENS, dtype=np.uint64)
@@ -30,58 +37,62 @@ class Prompt(NamedTuple):
 
     tokens: bytes = b""  # int32 ids, or text, of which four bytes count as a token
     salt: str | None = None
-    key: str | None = None  # its prompt_cache_key
+    key: str | None = None  # the request's prompt_cache_key
 
 
 def _blocks(tokens: bytes) -> bytes:
+    """Hash each whole block of tokens to 32 bits, which the tree then treats as one token."""
     count = len(tokens) // (TOKEN_BYTES * BLOCK_TOKENS)
     rows = np.frombuffer(tokens, np.uint32, count * BLOCK_TOKENS).reshape(count, BLOCK_TOKENS)
     return ((rows @ _WEIGHTS) >> np.uint64(32)).astype(np.uint32).tobytes()
 
 
 def _paths(prompt: Prompt) -> list[tuple[str, bytes]]:
-    """Where the tree has a prompt and its key: a namespace and blocks for each. A key is one block."""
+    """The two paths that a request has in the tree, each as a namespace and blocks.
+
+    The first is its tokens, under its salt. The second is its prompt_cache_key, if it has one: a single
+    block, in a namespace made of the salt and the key.
+    """
     names = [xxhash.xxh3_128_hexdigest(ascii(each).encode()) for each in (prompt[1:2], prompt[1:])]
     return [(names[0], _blocks(prompt.tokens)), (names[1], bytes(TOKEN_BYTES if prompt.key else 0))]
 
 
 class Router:
-    """Sends a request to the replica that its key names, or else to the one that holds its longest prefix.
+    """Prefers the replicas that have seen a request's prompt_cache_key, and then those with its longest prefix.
 
-    If that one is overloaded, the holders of the next longest prefix are tried, and so on up to the root,
-    which all hold. A key names the replicas that it has been sent to. Replicas start out `up`.
+    If they are overloaded, the holders of the next longest prefix are tried, and so on up to the root,
+    which every replica holds. The caller keeps `up` current. At first, all replicas are up.
     """
 
     def __init__(self, replicas: int, pool_tokens: int) -> None:
         self.up = np.ones(replicas, np.bool_)
-        self.open = np.zeros(replicas, np.int64)  # requests
-        self._pool = pool_tokens / BLOCK_TOKENS
-        self._capacity = min(int(MEMORY * replicas * self._pool), MAX_BLOCKS)
-        self._taken = np.zeros(replicas)  # new blocks, which fade as the pools turn over
+        self.open = np.zeros(replicas, np.int64)  # each replica's open requests
+        self._pool_blocks = pool_tokens / BLOCK_TOKENS  # one replica's KV cache
+        self._capacity = min(int(CAPACITY_FACTOR * replicas * self._pool_blocks), MAX_BLOCKS)
+        self._recent_blocks = np.zeros(
+            replicas
+        )  # each replica's new blocks, decaying as the caches turn over
         self._tree = Tree()
-        self._holders: dict[Node, int] = {}  # a bit for each replica
-
-    @property
-    def remembered(self) -> int:
-        """Tokens."""
-        return self._tree.size * BLOCK_TOKENS
+        self._holders: dict[Node, int] = {}  # for each node, a bit mask of the replicas that hold it
 
     def choose(self, prompt: Prompt) -> int | None:
-        """Changes nothing. None if no replica is up."""
+        """Return the best replica for the prompt, or None if no replica is up. Read-only."""
         for holders, shared in self._preferences(prompt):
             members = self._members(holders) & self.up
             if shared and members.any():
-                members &= self._taken <= self._taken[self.up].mean() + CROWDING * self._pool
+                members &= (
+                    self._recent_blocks <= self._recent_blocks[self.up].mean() + CROWDING * self._pool_blocks
+                )
             if members.any() and not self._overloaded(members, SHARED_SLACK if shared else OWN_SLACK):
                 return self._idlest(members)
         return self._idlest(self.up) if self.up.any() else None
 
     def begin(self, replica: int, prompt: Prompt) -> None:
-        """Note that a request was sent. Call `end` when it is over."""
+        """Record that a request was sent to a replica. Call `end` when the request is over."""
         self.open[replica] += 1
         new = sum(self._insert(replica, *path) for path in _paths(prompt))
-        self._taken *= np.exp(-new / (len(self.up) * self._pool))
-        self._taken[replica] += new
+        self._recent_blocks *= np.exp(-new / (len(self.up) * self._pool_blocks))
+        self._recent_blocks[replica] += new
         tree = self._tree
         while tree.size > self._capacity or len(self._holders) > MAX_NODES:
             leaf = tree.coldest_leaf()
@@ -93,13 +104,13 @@ class Router:
         self.open[replica] -= 1
 
     def forget(self, replica: int) -> None:
-        """Its cache is empty now."""
+        """Record that a replica's cache has been emptied."""
         others = ~(1 << replica)
         self._holders = {node: holders & others for node, holders in self._holders.items()}
-        self._taken[replica] = 0
+        self._recent_blocks[replica] = 0
 
     def _preferences(self, prompt: Prompt) -> Iterator[tuple[int, bool]]:
-        """Sets of replicas, best first, and whether what they hold is common to many conversations."""
+        """Yield bit masks of replicas, best first, each with whether conversations share its prefix."""
         (node, matched), (key, _) = (self._tree.walk(self._tree.root, *path) for path in _paths(prompt))
         prefixes: dict[int, bool] = {}
         for each in node.lineage():
@@ -113,7 +124,10 @@ class Router:
         return np.unpackbits(packed, count=len(self.up), bitorder="little").view(np.bool_)
 
     def _overloaded(self, members: NDArray[np.bool_], slack: int) -> bool:
-        """They share one allowance, so that a very hot prefix spreads until no replica is left idle."""
+        """Whether even the idlest of `members` has too many open requests, compared with the other replicas.
+
+        The members divide one allowance among them, so a very hot prefix spreads until no replica is idle.
+        """
         ours, others = self.open[members], self.open[self.up & ~members]
         if not len(others):
             return False
@@ -122,10 +136,10 @@ class Router:
 
     def _idlest(self, members: NDArray[np.bool_]) -> int:
         (idlest,) = (members & (self.open == self.open[members].min())).nonzero()
-        return int(idlest[self._taken[idlest].argmin()])
+        return int(idlest[self._recent_blocks[idlest].argmin()])
 
     def _insert(self, replica: int, namespace: str, blocks: bytes) -> int:
-        """Gives the number of blocks that are new to the replica."""
+        """Mark a path as held by a replica, and return how many of its blocks are new to that replica."""
         tree, holders, bit = self._tree, self._holders, 1 << replica
         entered, matched = tree.walk(tree.root, namespace, blocks)
         if (node := tree.split(entered, matched)) is not entered:

@@ -1,9 +1,10 @@
-"""Replicas on a real Ray, on loopback."""
+"""Several servers behind one endpoint: replicas on a real Ray, and SGLang's router. All on loopback."""
 
 import contextlib
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import urllib.error
@@ -27,9 +28,9 @@ ENDLESS = {"model": "m", "temperature": 0, "stream": True}  # The scripted model
 
 CLUSTER = """
 import os, sys
-from radixserve.server.cluster import rays
-with rays.connected(None):
-    print(rays.ray.get_runtime_context().gcs_address, os.environ["RAY_AUTH_TOKEN"], flush=True)
+from radixserve.server.cluster import ray_runtime
+with ray_runtime.connected(None):
+    print(ray_runtime.ray.get_runtime_context().gcs_address, os.environ["RAY_AUTH_TOKEN"], flush=True)
     sys.stdin.read()
 """
 
@@ -43,7 +44,7 @@ def stats():
 
 
 def family(pid):
-    """It and all the running processes below it."""
+    """A process and all its running descendants."""
     parents, found = dict(stats()), [pid]
     for each in found:
         found += [child for child, parent in parents.items() if parent == each]
@@ -104,6 +105,14 @@ def server(scripted):
         assert server.process.wait(60) == 0
         wait_until_gone(processes)
         assert "Traceback" not in server.log.read_text()
+
+
+@pytest.fixture(scope="module")
+def workers(scripted):
+    """Two plain servers, each as large as both replicas together."""
+    flags = "serve", scripted, "--threads", 1, "--max-total-tokens", 2 * POOL
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor(2) as pool:
+        yield list(pool.map(stack.enter_context, [serving(*flags), serving(*flags)]))
 
 
 def test_every_protocol_is_served_whole_and_streamed(server):
@@ -189,16 +198,65 @@ def test_a_full_replica_leaves_a_request_to_another(server):
         assert call(server, "/v1/completions", crowd).status == 429
 
 
-def test_two_replicas_hit_as_often_as_one_server_with_both_pools(server, scripted):
+def test_two_replicas_hit_as_often_as_one_server_with_both_pools(server, workers):
+    one = workers[0]
     flush(server)
+    wait_for(one.flush)
     load = Load(conversations=40, live=20, turns=5, question_words=100, answer_tokens=1)
     with ThreadPoolExecutor(1) as pool:
         replicas = pool.submit(measure, [server.url], load, KEY)
-        with serving("serve", scripted, "--max-total-tokens", 2 * POOL, "--threads", 1) as one:
-            best, _ = measure([one.url], load)
-            assert one.send("/dashboard/data")[1]["pools"]["full"]["evicted"] > POOL
+        best, _ = measure([one.url], load)
+        assert one.send("/dashboard/data")[1]["pools"]["full"]["evicted"] > POOL
     rate, requests = replicas.result()
     assert rate >= 0.95 * best > 0.5 and requests[0] > 0.5 * requests[1]
+
+
+def free_ports(count):
+    with contextlib.ExitStack() as stack:
+        taken = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [each.getsockname()[1] for each in taken]
+
+
+def healthy_workers(url):
+    with contextlib.suppress(OSError), urllib.request.urlopen(f"{url}/readiness", timeout=10) as response:
+        return json.load(response)["healthy_workers"]
+
+
+def prompt_tokens(worker):
+    return worker.send("/dashboard/data")[1]["counts"]["prompt_tokens"]
+
+
+@pytest.mark.skipif(not find_spec("sglang_router"), reason="needs sglang-router")
+def test_sglangs_router_keeps_conversations_on_their_workers(workers):
+    for worker in workers:
+        wait_for(worker.flush)
+    earlier = {worker: prompt_tokens(worker) for worker in workers}
+    with contextlib.ExitStack() as stack:
+        port, metrics_port = free_ports(2)
+        # Both of its listeners are on every interface by default.
+        words = f"--host 127.0.0.1 --port {port} --prometheus-host 127.0.0.1 --prometheus-port {metrics_port}"
+        words += f" --policy cache_aware --log-level warn --worker-urls {workers[0].url} {workers[1].url}"
+        command = [sys.executable, "-m", "sglang_router.launch_router", *words.split()]
+        stack.callback(stack.enter_context(subprocess.Popen(command)).kill)
+        url = f"http://127.0.0.1:{port}"
+        wait_for(lambda: healthy_workers(url) == 2)
+        client = openai.OpenAI(base_url=f"{url}/v1", api_key="tests", max_retries=0, timeout=120)
+
+        def usage(*contents):
+            roles = ["user", "assistant", "user"]
+            messages = [{"role": role, "content": text} for role, text in zip(roles, contents, strict=False)]
+            return client.chat.completions.create(model="m", messages=messages, max_tokens=1).usage
+
+        # A new conversation goes to the first of the idlest workers.
+        openings = [letter * 100 for letter in "ABCDEFGH"]
+        firsts = [usage(text) for text in openings[:4]]
+        with client.completions.create(model="m", prompt="z", temperature=0, max_tokens=30_000, stream=True):
+            firsts += [usage(text) for text in openings[4:]]
+        assert all(first.prompt_tokens_details.cached_tokens < 10 for first in firsts)
+        assert all(usage(text, "Yes", "Why?").prompt_tokens_details.cached_tokens > 100 for text in openings)
+        assert all(prompt_tokens(worker) - earlier[worker] > 800 for worker in workers)
+        stream = client.completions.create(model="m", prompt="1", temperature=0, stream=True)
+        assert "".join(chunk.choices[0].text for chunk in stream) == "ok END!x"
 
 
 def test_a_killed_replica_fails_only_its_streams_and_comes_back(server):
@@ -248,9 +306,8 @@ def test_a_killed_gateway_leaves_nothing_on_a_cluster_that_it_joined(scripted, m
             assert [complete(server, "abc") for _ in range(2)] == [(0, 0), (0, 3)]
             replica = family(get(server, "/server_info")["internal_states"][0]["pid"])
             everything = family(cluster.pid)
-            serve = {pid for pid in everything if b"ray::Serve" in Path(f"/proc/{pid}/cmdline").read_bytes()}
-            assert len(replica) == len(serve) == 2 and replica < everything
+            assert len(replica) == 2 and replica < everything
             server.process.kill()
-            wait_until_gone(replica | serve)
+            wait_until_gone(replica)
         cluster.kill()
         wait_until_gone(everything)

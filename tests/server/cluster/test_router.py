@@ -10,7 +10,7 @@ import pytest
 from benchmark import routing
 from radixserve.server.cluster import router as routers
 from radixserve.server.cluster.prompts import read_prompt
-from radixserve.server.cluster.router import OWN_SLACK, Prompt, Router
+from radixserve.server.cluster.router import BLOCK_TOKENS, OWN_SLACK, Prompt, Router
 
 
 def tokens(*runs):
@@ -88,12 +88,12 @@ def test_memory_is_bounded_in_tokens_and_in_nodes(monkeypatch):
     router = Router(2, 1024)
     for run in range(300):
         home = send(router, Prompt(tokens(run % 7, run) * (run < 150), str(run % 3), str(run)))
-        assert router.remembered <= 4096 and len(router._holders) <= 50
+        assert router._tree.size * BLOCK_TOKENS <= 4096 and len(router._holders) <= 50
         assert router.choose(Prompt(b"", str(run % 3), str(run))) == home
         assert router._holders.keys() == set(router._tree.root.subtree()) - {router._tree.root}
         router._tree.check([])
     send(router, Prompt(tokens(*range(100))))
-    assert router.remembered == 4096
+    assert router._tree.size * BLOCK_TOKENS == 4096
 
 
 def read(**body):

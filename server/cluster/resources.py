@@ -1,4 +1,4 @@
-"""What each replica gets of a cluster, and of its machine."""
+"""Works out each replica's options and resources: its device, its GPUs, and its cores and memory."""
 
 import dataclasses
 import math
@@ -7,19 +7,20 @@ from pathlib import Path
 from radixserve.ops import host
 from radixserve.server.options import ServerOptions
 
-Resources = dict[str, float]  # of one node, as Ray counts them
+Resources = dict[str, float]  # amounts by name, as Ray counts them: {"CPU": 16, "GPU": 8}
 
-# Of a machine's memory, for the weights and pools of all its replicas on the CPU.
+# The part of a machine's memory that all its CPU replicas together use for weights and KV cache.
 MEMORY_FRACTION = 0.5
 
 
-def portable(model: str, options: ServerOptions) -> tuple[str, ServerOptions]:
-    """For a process that works in another folder."""
+def with_absolute_paths(model: str, options: ServerOptions) -> tuple[str, ServerOptions]:
+    """Make every path absolute, since a replica has another working directory. The served name stays."""
 
     def absolute(name: str | None) -> str | None:
         return name and str(Path(name).expanduser().absolute())
 
-    return (Path(model).is_dir() and absolute(model)) or model, dataclasses.replace(
+    path = str(Path(model).absolute()) if model and Path(model).is_dir() else model
+    return path, dataclasses.replace(
         options,
         served_model_name=options.served_model_name or model,
         chat_template=absolute(options.chat_template),
@@ -28,6 +29,7 @@ def portable(model: str, options: ServerOptions) -> tuple[str, ServerOptions]:
 
 
 def device_of(options: ServerOptions, nodes: list[Resources]) -> str:
+    """Resolve --device auto from the whole cluster, since the gateway's own node may have no GPU."""
     if options.device != "auto":
         return options.device
     has_gpus = any(node.get("GPU") for node in nodes)
@@ -35,20 +37,24 @@ def device_of(options: ServerOptions, nodes: list[Resources]) -> str:
 
 
 def demands(options: ServerOptions, nodes: list[Resources]) -> Resources:
-    """What a replica asks Ray for. It asks for few cores, so that a lost node's replicas fit elsewhere."""
+    """The resources that one replica reserves from Ray.
+
+    It reserves at most one core, whatever it uses, so that a lost node's replicas fit on the other nodes.
+    """
     cores = sum(node.get("CPU", 0) for node in nodes)
-    # A power of two, so that fractions fill a node exactly.
+    # The share is a power of two, so that fractions of a core add up to a node exactly.
     share = 2.0 ** math.floor(math.log2(min(max(cores, 1) / options.dp_size, 1)))
     return {"num_cpus": share, "num_gpus": options.tp_size * (options.device == "cuda")}
 
 
-def shared(options: ServerOptions, nodes: list[Resources], memory: float) -> ServerOptions:
-    """A replica's part of this machine, which had so much `memory` free when it joined the cluster.
+def share_of_node(options: ServerOptions, nodes: list[Resources], memory: float) -> ServerOptions:
+    """Limit a CPU replica's threads and memory to its share of this machine.
 
-    Going by what is free now would give a replica less each time that it starts beside the others.
+    `memory` is the bytes that were free when the machine joined the cluster. Dividing what is free at
+    present would give a replica less whenever it starts after its neighbours.
     """
     hosts = [node for node in nodes if node.get("GPU" if options.device == "cuda" else "CPU")]
-    neighbours = math.ceil(options.dp_size / max(len(hosts), 1))  # Serve spreads them evenly.
+    neighbours = math.ceil(options.dp_size / max(len(hosts), 1))  # Ray spreads the replicas evenly.
     if neighbours == 1 or options.device == "cuda":
         return options
     budget = (options.mem_fraction_static or MEMORY_FRACTION) * memory / neighbours

@@ -1,0 +1,131 @@
+"""Forwards a request to one replica, and the replica's reply to the client."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator
+
+import aiohttp
+from fastapi import Response
+from msgspec import json
+from starlette.types import Message, Receive, Scope, Send
+
+from radixserve.server.api import anthropic
+from radixserve.server.api.transport import error_json
+from radixserve.server.cluster.replica_set import Member, ReplicaLost, ReplicaSet
+from radixserve.server.cluster.router import Prompt
+
+MAX_ATTEMPTS = 2  # The request itself may be what kills replicas, so it must not reach all of them.
+REPLICA_HEADER = b"x-radixserve-replica"
+# The gateway's HTTP server writes these headers itself.
+OWN_HEADERS = (b"connection", b"date", b"server", b"transfer-encoding")
+EVENT_END = b"\n\n"
+
+
+class _Full(Exception):
+    """The replica answered 429, and `spare` is the replica to try instead."""
+
+    def __init__(self, spare: Member) -> None:
+        self.spare = spare
+
+
+class ProxyResponse(Response):
+    """A response that is fetched from a replica as it is sent.
+
+    If the replica is lost or full before the client has been sent anything, another replica is tried.
+    The router records the prompt only if the request `fills_cache`, as generation does.
+    """
+
+    def __init__(self, replicas: ReplicaSet, body: bytes, prompt: Prompt, fills_cache: bool) -> None:
+        super().__init__()
+        self._replicas, self._body, self._prompt, self._fills_cache = replicas, body, prompt, fills_cache
+        self._events_sent = 0  # server-sent events that the client has been sent
+        self._retried_full = False  # A 429 sends the request to another replica only once.
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        disconnect = asyncio.create_task(_wait_for_disconnect(receive))
+        forwarding = asyncio.create_task(self._forward(scope, send))
+        disconnect.add_done_callback(lambda _: forwarding.cancel())
+        try:
+            await asyncio.wait([forwarding])
+        finally:
+            disconnect.cancel()
+        if not forwarding.cancelled():
+            forwarding.result()
+
+    async def _forward(self, scope: Scope, send: Send) -> None:
+        router, attempts, spare = self._replicas.router, 0, None
+        while True:
+            member, spare = spare or self._replicas.choose(self._prompt), None
+            router.begin(member.number, self._prompt if self._fills_cache else Prompt())
+            try:
+                last = await self._attempt(member, scope, send)
+                break
+            except _Full as full:
+                spare = full.spare
+            except ReplicaLost as error:
+                if self._events_sent:
+                    last = _error_events(scope["path"], error, self._events_sent)
+                    break
+                if (attempts := attempts + error.reached) == MAX_ATTEMPTS:
+                    raise
+            finally:
+                router.end(member.number)
+        await send({"type": "http.response.body", "body": last})
+
+    async def _attempt(self, member: Member, scope: Scope, send: Send) -> bytes:
+        """Send the client one replica's reply, except for its last bytes, which are returned."""
+        target = b"?".join(filter(None, [scope["raw_path"], scope["query_string"]])).decode("latin-1")
+        async with self._replicas.call(member, scope["method"], target, self._body) as reply:
+            if reply.status == 429 and not self._retried_full:
+                self._retried_full = True
+                if spare := self._replicas.choose_other(member, self._prompt):
+                    raise _Full(spare)
+            if reply.content_type != "text/event-stream":
+                content: bytes = await reply.read()
+            else:
+                async with contextlib.aclosing(_whole_events(reply)) as pieces:
+                    async for events in pieces:
+                        if not self._events_sent:
+                            await send(_response_start(reply, member))
+                        self._events_sent += events.count(EVENT_END)
+                        await send({"type": "http.response.body", "body": events, "more_body": True})
+                content = b""
+        if not self._events_sent:
+            await send(_response_start(reply, member))
+        return content
+
+
+async def _wait_for_disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+def _response_start(reply: aiohttp.ClientResponse, member: Member) -> Message:
+    headers = [(name.lower(), value) for name, value in reply.raw_headers if name.lower() not in OWN_HEADERS]
+    own = member.heartbeat.url.encode()  # Without this prefix, a redirect leads back to the gateway.
+    headers = [(name, value.removeprefix(own)) for name, value in headers]
+    headers.append((REPLICA_HEADER, b"%d" % member.number))
+    return {"type": "http.response.start", "status": reply.status, "headers": headers}
+
+
+async def _whole_events(reply: aiohttp.ClientResponse) -> AsyncGenerator[bytes]:
+    """Yield the stream in whole events, since a client could not parse an error after half an event."""
+    pending = bytearray()
+    async for chunk in reply.content.iter_any():
+        searched = max(len(pending) - 1, 0)
+        pending += chunk
+        if (found := pending.rfind(EVENT_END, searched)) >= 0:
+            yield bytes(pending[: found + len(EVENT_END)])
+            del pending[: found + len(EVENT_END)]
+
+
+def _error_events(path: str, error: Exception, sent: int) -> bytes:
+    """The events that end a broken stream, in the form that the route's own Writer gives them."""
+    event = error_json(error)
+    if path == anthropic.PATH:
+        event = anthropic.error_json(error)
+    elif path == "/v1/responses":
+        event = {**event["error"], **event, "type": "error", "sequence_number": sent}
+    else:
+        return b"data: %b\n\ndata: [DONE]\n\n" % json.encode(event)
+    return b"event: error\ndata: %b\n\n" % json.encode(event)
