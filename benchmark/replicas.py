@@ -1,4 +1,4 @@
-"""The hit rate of two replicas, beside one server with their combined pool, and two servers in turn.
+"""Compares the cache hit rate of two replicas with one server of twice the size, and with round-robin.
 
 python -m benchmark.replicas [--model MODEL] [--pool 8192]
 """
@@ -25,23 +25,23 @@ Messages = list[dict[str, str]]
 
 @dataclass(frozen=True)
 class Load:
-    """Conversations behind one system prompt. Each request is the next turn of a random live one."""
+    """Conversations that share one system prompt. Each request continues a random live conversation."""
 
     conversations: int = 72
-    live: int = 24
+    live: int = 24  # conversations in progress at a time
     turns: int = 6
     system_words: int = 100
     question_words: int = 80
     answer_tokens: int = 8
-    at_once: int = 6
+    at_once: int = 6  # requests in flight
 
 
 def measure(urls: Sequence[str], load: Load, key: str = "") -> tuple[float, list[int]]:
-    """The hit rate, and the requests that each server or replica took. The servers take turns."""
+    """Send the load to `urls` round-robin. Returns the hit rate, and each server's or replica's requests."""
     draw = random.Random(0)
     usages: list[tuple[str, int, int]] = []
 
-    def said(role: str, words: int) -> dict[str, str]:
+    def random_message(role: str, words: int) -> dict[str, str]:
         return {"role": role, "content": " ".join(draw.choices(WORDS, k=words))}
 
     def take_turn(url: str, earlier: Future[Messages], question: dict[str, str]) -> Messages:
@@ -50,25 +50,28 @@ def measure(urls: Sequence[str], load: Load, key: str = "") -> tuple[float, list
         headers = {"Content-Type": "application/json", "Authorization": f"Bearer {key}"}
         request = urllib.request.Request(f"{url}/v1/chat/completions", json.dumps(body).encode(), headers)
         with urllib.request.urlopen(request, timeout=600) as response:
-            reply, taker = json.load(response), response.headers.get("x-radixserve-replica", url)
+            reply, server = json.load(response), response.headers.get("x-radixserve-replica", url)
         usage = reply["usage"]
-        usages.append((taker, usage["prompt_tokens_details"]["cached_tokens"], usage["prompt_tokens"]))
+        usages.append((server, usage["prompt_tokens_details"]["cached_tokens"], usage["prompt_tokens"]))
         return [*messages, {"role": "assistant", "content": reply["choices"][0]["message"]["content"] or ""}]
 
     opening = Future[Messages]()
-    opening.set_result([said("system", load.system_words)])
+    opening.set_result([random_message("system", load.system_words)])
     latest, left = [opening] * load.conversations, dict.fromkeys(range(load.conversations), load.turns)
     with ThreadPoolExecutor(load.at_once) as pool:
         for number in range(load.conversations * load.turns):
-            chosen, question = draw.choice(list(left)[: load.live]), said("user", load.question_words)
+            chosen, question = (
+                draw.choice(list(left)[: load.live]),
+                random_message("user", load.question_words),
+            )
             latest[chosen] = pool.submit(take_turn, urls[number % len(urls)], latest[chosen], question)
             left[chosen] -= 1
             if not left[chosen]:
                 del left[chosen]
     for conversation in latest:
         conversation.result()
-    takers, cached, asked = zip(*usages, strict=True)
-    return sum(cached) / sum(asked), sorted(Counter(takers).values())
+    answered_by, cached, asked = zip(*usages, strict=True)
+    return sum(cached) / sum(asked), sorted(Counter(answered_by).values())
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Hit rate and balance of many replicas: the real router and real caches, with a clock for a model.
+"""Simulates the hit rate and load balance of many replicas, with the real router and caches but no model.
 
 python -m benchmark.routing [--replicas 8 64 512]
 """
@@ -16,19 +16,19 @@ from radixserve.cache.history import History
 from radixserve.cache.pool import Slots
 from radixserve.server.cluster.router import Prompt, Router
 
-POOL_TOKENS = 49_152  # of each replica
-OPEN = 8  # requests at each replica, on average
-REQUESTS = 400  # for each replica
-THINKING = 2  # a pause between turns, in the times that a request takes
+POOL_TOKENS = 49_152  # the size of each replica's KV cache
+OPEN = 8  # the mean number of open requests at a replica
+REQUESTS = 400  # the total that each replica gets, on average
+THINKING = 2  # the mean pause between turns, as a multiple of a request's mean duration
 VOCAB = 50_000
 
 
 @dataclass(frozen=True)
 class Load:
-    """Conversations that each start with one of some shared prefixes. Lengths vary by half, either way."""
+    """Conversations that each start with one of several shared prefixes. Other lengths vary by up to 50%."""
 
     prefix_tokens: int
-    popularity: Callable[[int], list[float]]  # of each prefix, for so many replicas
+    popularity: Callable[[int], list[float]]  # each prefix's weight, given the number of replicas
     turns: int
     question_tokens: int = 120
     answer_tokens: int = 80
@@ -45,14 +45,14 @@ class Turn(NamedTuple):
     start: float
     end: float
     prefix: Slots
-    rest: Slots  # with the answer
+    rest: Slots  # the conversation after the prefix, including this turn's answer
     answer_tokens: int
 
 
 class Result(NamedTuple):
     hit_rate: float
-    requests: float  # of the replica that got most, over the mean
-    computed: float  # the same, in prompt tokens computed
+    requests: float  # the most requests that one replica got, divided by the mean
+    computed: float  # the same ratio for the prompt tokens that were computed
     busiest: float  # the most open requests at one replica, averaged over arrivals
 
 
@@ -64,7 +64,7 @@ class _Request:
 
 
 def trace(load: Load, replicas: int, requests: int = REQUESTS, seed: int = 0) -> list[Turn]:
-    """Conversations arrive at random. Their times do not depend on the routing."""
+    """Make the turns of conversations that arrive at random. Their times do not depend on the routing."""
     random = np.random.default_rng(seed)
 
     def about(mean: int) -> int:
@@ -85,12 +85,12 @@ def trace(load: Load, replicas: int, requests: int = REQUESTS, seed: int = 0) ->
 
 
 def simulate(turns: list[Turn], replicas: int, pool_tokens: int, routed: bool) -> Result:
-    """If not `routed`, replicas take turns."""
+    """Play the turns against one cache for each replica, chosen by the router or else round-robin."""
     router = Router(replicas, pool_tokens)
     caches, history = [], History()
     for _ in range(replicas):
         caches.append(RadixCache(pool_tokens))
-        caches[-1]._history = history  # It only explains misses, and 512 of them would take 4 GB.
+        caches[-1]._history = history  # A history only explains misses, and 512 of them would take 4 GB.
     running: list[tuple[float, int, _Request]] = []
     served, computed = np.zeros(replicas), np.zeros(replicas)
     asked = busiest = 0
@@ -107,7 +107,7 @@ def simulate(turns: list[Turn], replicas: int, pool_tokens: int, routed: bool) -
         router.begin(replica, prompt)
         cache, request = caches[replica], _Request(replica, RadixKey(tokens))
         cached = cache.match_prefix(MatchPrefixParams(RadixKey(ids[:-1]), request)).length
-        # A request that finds the pool full of running ones would wait. Here it leaves nothing cached.
+        # A real request would wait if running requests filled the pool. Here it caches nothing new.
         if cache.allocate(request, len(tokens)):
             cache.publish(request, RadixKey(ids))
         else:

@@ -13,17 +13,19 @@ from typing import Any
 
 from rich.console import Console
 
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # A model must not steer the terminal.
+# Control characters are not printed, so that a model's output cannot send commands to the terminal.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class Refused(Exception):
-    """The server's own message."""
+    """The server answered with an error. The exception's text is the server's message."""
 
 
-def _chunks(to: urllib.request.Request, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def _chunks(request: urllib.request.Request, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Send a chat request, and yield the chunks of its streamed answer."""
     body = body | {"stream": True, "stream_options": {"include_usage": True}}
     try:
-        with urllib.request.urlopen(to, json.dumps(body).encode()) as response:
+        with urllib.request.urlopen(request, json.dumps(body).encode()) as response:
             for line in response:
                 if line.startswith(b"data: {"):
                     if "error" in (chunk := json.loads(line[6:])):
@@ -33,19 +35,18 @@ def _chunks(to: urllib.request.Request, body: dict[str, Any]) -> Iterator[dict[s
         raise Refused(json.load(error)["error"]["message"]) from None
 
 
-def _turn(console: Console, to: urllib.request.Request, body: dict[str, Any]) -> dict[str, str]:
+def _turn(console: Console, request: urllib.request.Request, body: dict[str, Any]) -> dict[str, str]:
     """Print an answer as it comes, and return it as a message."""
     message, times, started = {"role": "assistant", "content": ""}, [], time.perf_counter()
-    for chunk in _chunks(to, body):
+    for chunk in _chunks(request, body):
         for choice in chunk["choices"]:
             times.append(time.perf_counter() - started)
             for field, style in (("reasoning_content", "dim"), ("content", None)):
                 if text := choice["delta"].get(field):
-                    gap = "\n\n" * (
-                        field == "content" and "reasoning_content" in message and not message[field]
-                    )
+                    if field == "content" and "reasoning_content" in message and not message[field]:
+                        console.out("\n")  # a blank line between the reasoning and the answer
                     message[field] = message.get(field, "") + text
-                    console.out(gap + _CONTROLS.sub("", text), style=style, end="")
+                    console.out(_CONTROLS.sub("", text), style=style, end="")
         if usage := chunk.get("usage"):
             cached, written = usage["prompt_tokens_details"]["cached_tokens"], usage["completion_tokens"]
             rate = f" at {(written - 1) / (times[-1] - times[0]):.0f} a second" if len(times) > 1 else ""
@@ -57,7 +58,7 @@ def _turn(console: Console, to: urllib.request.Request, body: dict[str, Any]) ->
     return message
 
 
-def main(words: list[str]) -> None:
+def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(
         "radixserve chat", description="Chat with a running server. Ctrl-D ends it."
     )
@@ -66,7 +67,7 @@ def main(words: list[str]) -> None:
     parser.add_argument("--system", help="a system prompt")
     parser.add_argument("--temperature", type=float, help="(default: the model's)")
     parser.add_argument("--max-tokens", type=int, help="in each answer (default: the rest of the context)")
-    args, console = parser.parse_args(words), Console(highlight=False)
+    args, console = parser.parse_args(argv), Console(highlight=False)
     url = args.url.rstrip("/").removesuffix("/v1") + "/v1/chat/completions"
     headers = {"Content-Type": "application/json"}
     if key := args.api_key or os.environ.get("RADIXSERVE_API_KEY", "").strip():

@@ -1,4 +1,4 @@
-"""The command line."""
+"""The command line: `radixserve serve` and `radixserve chat`."""
 
 import argparse
 import sys
@@ -16,6 +16,7 @@ from radixserve.server.options import ServerOptions
 
 
 def build_parser() -> argparse.ArgumentParser:
+    """The parser of `radixserve serve`, with a flag for each field of ServerOptions."""
     parser = argparse.ArgumentParser(
         "radixserve",
         usage="radixserve serve MODEL [options]\n       radixserve chat [--help]",
@@ -42,11 +43,11 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main() -> None:
-    parser, words = build_parser(), sys.argv[1:]
-    if words[:1] == ["chat"]:
-        return chat.main(words[1:])
-    serving = words[:1] == ["serve"]
-    arguments = vars(parser.parse_args(words[serving:]))
+    parser, argv = build_parser(), sys.argv[1:]
+    if argv[:1] == ["chat"]:
+        return chat.main(argv[1:])
+    serving = argv[:1] == ["serve"]  # As in SGLang, --model-path works without a command.
+    arguments = vars(parser.parse_args(argv[serving:]))
     models = arguments.pop("model"), arguments.pop("model_path")
     if models[0] and not serving:
         parser.error(f"{models[0]} is not a command")

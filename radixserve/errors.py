@@ -1,4 +1,4 @@
-"""The errors that users see. Each is shown as its message alone."""
+"""The errors that users see. Each is shown as its message, without a traceback."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ class LoadError(Exception):
 
 
 class RequestError(ValueError):
-    """A request is invalid. `param` names the field at fault, and `code` is OpenAI's."""
+    """A request is invalid. `param` names the field at fault, and `code` is OpenAI's error code."""
 
     def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
@@ -23,7 +23,10 @@ class RequestFailed(RuntimeError):
 
 @contextmanager
 def load_errors(context: str) -> Iterator[None]:
-    """Report a library's failure on the user's files in one line. Their errors have no common base."""
+    """Turn any exception in the block into a one-line LoadError that starts with `context`.
+
+    It catches everything because the libraries that read a user's files share no base class of errors.
+    """
     try:
         yield
     except LoadError:

@@ -1,4 +1,4 @@
-"""One thread that runs functions in turn."""
+"""A thread that runs functions one at a time, on behalf of any other thread."""
 
 import threading
 import weakref
@@ -16,7 +16,7 @@ def _serve(calls: Calls) -> None:
             call[1].put(call[0]())
         except BaseException as error:
             call[1].put(error)
-        del call  # or it would keep the worker's owner alive
+        del call  # While we wait for the next call, this one would keep the Worker's owner alive.
 
 
 def _stop(calls: Calls, thread: threading.Thread) -> None:
@@ -26,7 +26,11 @@ def _stop(calls: Calls, thread: threading.Thread) -> None:
 
 
 class Worker:
-    """Ctrl-C may land anywhere in `run`. That would break a Future's lock, but not a SimpleQueue."""
+    """Like a ThreadPoolExecutor of one thread, but safe against Ctrl-C.
+
+    A KeyboardInterrupt may be raised anywhere in `run`. That can leave a Future's lock held, but cannot
+    harm a SimpleQueue. The thread ends when the Worker is garbage-collected.
+    """
 
     def __init__(self) -> None:
         self._calls: Calls = SimpleQueue()
@@ -35,6 +39,7 @@ class Worker:
         weakref.finalize(self, _stop, self._calls, thread)
 
     def run(self, function: Callable[[], T]) -> T:
+        """Call `function` on the worker's thread, and return its result or raise its exception."""
         reply: SimpleQueue[Any] = SimpleQueue()
         self._calls.put((function, reply))
         if isinstance(result := reply.get(), BaseException):

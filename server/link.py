@@ -1,4 +1,8 @@
-"""The front end's side of the scheduler, which outlasts any one scheduler process."""
+"""The front end's client for the scheduler, like vLLM's EngineCoreClient.
+
+It sends requests, hands each reply to the handler that waits for it, and replaces a scheduler process
+that has died or hung. Open requests resume on the new process.
+"""
 
 import asyncio
 import logging
@@ -8,39 +12,39 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from radixserve.errors import LoadError
 from radixserve.scheduler.messages import Command, Output, Ready
-from radixserve.server.child import POLL_MS, Child
-from radixserve.server.ledger import Inbox, Ledger
 from radixserve.server.options import ServerOptions
+from radixserve.server.scheduler_process import POLL_MS, SchedulerProcess
 from radixserve.server.text.completion import Completion
+from radixserve.server.tracker import ReplyQueue, RequestTracker
 
-if TYPE_CHECKING:  # It imports transformers, which must wait until the scheduler process has started.
+if TYPE_CHECKING:  # This imports transformers, which takes seconds. The scheduler process must start first.
     from radixserve.server.text.generation import Generation
 
 log = logging.getLogger(__name__)
 
-MAX_OPEN_TOKENS = 2**25  # the weight of all open requests
-MANY_SCORES = 512
-STEADY_SECONDS = 600  # A scheduler that has served so long ends a row of restarts.
-RELOAD_FACTOR = 3  # A restart may take so many times the first load, or else the watchdog's timeout.
+MAX_OPEN_TOKENS = 2**25  # the limit on the sum of `Generate.weight` over all open requests
+MANY_SCORES = 512  # Work on more tokens' log-probabilities than this goes to a thread.
+STEADY_SECONDS = 600  # The restart count goes back to zero after this long without a crash.
+RELOAD_FACTOR = 3  # A reload may take this many times the first load, or --watchdog-timeout if longer.
 
 R = TypeVar("R")
 
 
 class SchedulerGone(Exception):
-    """There is no scheduler to answer, for now or for good."""
+    """No scheduler can answer, either during a restart or for good. Clients get 503."""
 
 
 class Overloaded(Exception):
-    """There is no room for a request now."""
+    """The server has no room for another request at present. Clients get 429."""
 
 
 async def with_scores(count: int, work: Callable[..., R], *arguments: Any) -> R:
-    """Work on many tokens' log-probabilities takes seconds, so it goes to a thread."""
+    """Call `work` on `count` tokens' log-probabilities. Many can take seconds, so those get a thread."""
     return await asyncio.to_thread(work, *arguments) if count > MANY_SCORES else work(*arguments)
 
 
 def _advance(unfinished: dict[int, "Generation"], outputs: list[Output]) -> tuple[list[Completion], set[int]]:
-    """The new parts, and the requests that they end."""
+    """Turn outputs into parts of answers. Also returns the ids of the requests that have ended."""
     parts, ended = [], set()
     for output in outputs:
         if output.id in unfinished and output.id not in ended:
@@ -51,127 +55,139 @@ def _advance(unfinished: dict[int, "Generation"], outputs: list[Output]) -> tupl
 
 
 class SchedulerLink:
-    def __init__(self, start: Callable[[], Child], options: ServerOptions) -> None:
+    """Outlives any one scheduler process. Replies arrive only while `deliver` is running."""
+
+    def __init__(self, start: Callable[[], SchedulerProcess], options: ServerOptions) -> None:
         self._start, self._options = start, options
-        self._child, self._began = start(), monotonic()
+        self._process, self._started_at = start(), monotonic()
         self._reload_seconds = options.watchdog_timeout
-        self._ledger = Ledger()
-        self._questions: dict[int, Inbox] = {}
-        self._pool_slots = 0  # of the scheduler, while there is one
+        self._tracker = RequestTracker()
+        self._asking: dict[int, ReplyQueue] = {}  # the open calls of `ask`, by command id
+        self._pool_slots = 0  # the size of the scheduler's KV cache, or 0 while there is no scheduler
         self._down: str | None = None  # why there is no scheduler
-        self._closed = False  # whether that is for good
+        self._closed = False  # whether no scheduler will be started again
         self._in_a_row = self.restarts = 0
 
     @property
     def trouble(self) -> str | None:
-        return self._down or self._child.trouble
+        return self._down or self._process.trouble
 
     @property
     def open_requests(self) -> int:
-        return len(self._ledger.tickets)
+        return len(self._tracker.requests)
 
     def check_health(self) -> None:
         if trouble := self.trouble:
             raise SchedulerGone(trouble)
 
     def check_room(self) -> None:
-        """If there is any, a request gets in with all of its answers, or a large one never could."""
-        queue = self._options.max_queued_requests
-        if self.open_requests >= self._options.max_running_requests + queue:
-            raise Overloaded(f"The queue is full (--max-queued-requests is {queue:,}). Try again shortly.")
-        if self._ledger.weight >= MAX_OPEN_TOKENS:
+        """Raise Overloaded if there is no room left.
+
+        While there is any room, a request gets in with all of its answers. Otherwise a request with
+        many answers might never fit.
+        """
+        queued = self._options.max_queued_requests
+        if self.open_requests >= self._options.max_running_requests + queued:
+            raise Overloaded(f"The queue is full (--max-queued-requests is {queued:,}). Try again shortly.")
+        if self._tracker.weight >= MAX_OPEN_TOKENS:
             raise Overloaded(f"Open requests hold over {MAX_OPEN_TOKENS:,} tokens. Try again shortly.")
 
     def wait_until_ready(self) -> Ready:
-        while not (ready := self._child.loaded(POLL_MS)):
+        while not (ready := self._process.poll_ready(POLL_MS)):
             pass
-        self._reload_seconds = max(self._reload_seconds, RELOAD_FACTOR * (monotonic() - self._began))
+        self._reload_seconds = max(self._reload_seconds, RELOAD_FACTOR * (monotonic() - self._started_at))
         self._pool_slots = ready.pool_slots
         return ready
 
     async def deliver(self) -> None:
-        """Hand replies to whoever waits for them, and replace a lost scheduler. Raises once it may not."""
+        """Hand each reply to the handler that waits for it, and replace the scheduler whenever it fails.
+
+        Runs until cancelled, or raises SchedulerGone once --max-restarts is used up.
+        """
         while True:
             since = monotonic()
-            while not (cause := self._child.verdict()):
-                # All that has come is handed out before any reader runs, or their backlog would wait here.
-                for reply in await self._child.receive():
+            while not (cause := self._process.failure()):
+                # All waiting replies are handed out before any handler runs. A backlog then builds up in
+                # the handlers' queues, where the tracker sees it, and not in the socket.
+                for reply in await self._process.receive():
                     if isinstance(reply, Output):
-                        self._ledger.record(reply)
-                    elif inbox := self._questions.get(reply.id):
-                        inbox.put(reply)
+                        self._tracker.record(reply)
+                    elif queue := self._asking.get(reply.id):
+                        queue.put(reply)
                 self._send()
                 await asyncio.sleep(0)
             if monotonic() - since > STEADY_SECONDS:
                 self._in_a_row = 0
-            if blamed := self._ledger.crashed():
+            if blamed := self._tracker.crashed():
                 log.warning("A request has brought the scheduler down %d times, and has failed.", blamed)
-                self._in_a_row = max(self._in_a_row - blamed + 1, 0)  # Those count as one.
+                self._in_a_row = max(self._in_a_row - blamed + 1, 0)  # Its crashes count as one.
             while cause:
                 cause = await self._restart(cause)
 
     def close(self, reason: str) -> None:
-        """Fail every request, now and from now on."""
+        """Fail the open requests, and any that follow."""
         self._down, self._closed = reason, True
-        for inbox in (*self._questions.values(), *(each.inbox for each in self._ledger.tickets.values())):
-            inbox.fail(SchedulerGone(reason))
+        for queue in (*self._asking.values(), *(each.queue for each in self._tracker.requests.values())):
+            queue.fail(SchedulerGone(reason))
 
     def end(self) -> None:
-        self._child.end()
+        self._process.end()
 
     async def generate(self, generations: Sequence["Generation"]) -> AsyncGenerator[list[Completion]]:
-        """No parts once the requests are in, and then the parts of all answers, as they come.
+        """Submit requests, and yield the parts of their answers as they come.
 
-        Closing this early aborts what is unfinished.
+        The first item is an empty list, which says that the requests were accepted. Closing the generator
+        early aborts the unfinished requests.
         """
         if self._closed:
             raise SchedulerGone(self._down)
         self.check_room()
-        unfinished, inbox = {generation.request.id: generation for generation in generations}, Inbox()
+        unfinished, queue = {generation.request.id: generation for generation in generations}, ReplyQueue()
         try:
-            self._ledger.open([generation.request for generation in generations], inbox)
+            self._tracker.open([generation.request for generation in generations], queue)
             self._send()
             yield []
             while unfinished:
-                outputs = [reply for reply in await inbox.take() if isinstance(reply, Output)]
+                outputs = [reply for reply in await queue.take() if isinstance(reply, Output)]
                 scores = sum(len(output.scores) + len(output.prompt_scores) for output in outputs)
                 parts, ended = await with_scores(scores, _advance, unfinished, outputs)
                 for request_id in ended:
                     del unfinished[request_id]
-                    self._ledger.close(request_id)
-                self._ledger.unpause(inbox)
+                    self._tracker.close(request_id)
+                self._tracker.unpause(queue)
                 self._send()
                 yield parts
         finally:
             for request_id in unfinished:
-                self._ledger.close(request_id)
-            self._ledger.unpause(inbox)
+                self._tracker.close(request_id)
+            self._tracker.unpause(queue)
             self._send()
 
     def cut_short(self, request_ids: Sequence[int]) -> None:
-        """End those that are still running. Their readers get what there is."""
+        """Abort the requests that are still open. Their clients get the output so far."""
         for request_id in request_ids:
-            self._ledger.cut_short(request_id)
+            self._tracker.cut_short(request_id)
         self._send()
 
     async def ask(self, command: Command, kind: type[R]) -> R:
+        """Send a command, and return its one reply, which is of type `kind`."""
         self.check_health()
-        inbox = self._questions[command.id] = Inbox()
+        queue = self._asking[command.id] = ReplyQueue()
         try:
-            self._child.send([command])
-            (reply,) = await inbox.take()
+            self._process.send([command])
+            (reply,) = await queue.take()
         finally:
-            del self._questions[command.id]
+            del self._asking[command.id]
         assert isinstance(reply, kind)
         return reply
 
     def _send(self) -> None:
-        if self._ledger.has_news and self._pool_slots:
-            self._child.send(self._ledger.outgoing(self._pool_slots))
+        if self._pool_slots:
+            self._process.send(self._tracker.outgoing(self._pool_slots))
 
     async def _restart(self, cause: str) -> str | None:
-        """Returns what went wrong with the new one."""
-        self._child.kill()
+        """Replace the scheduler process. Returns why the new process failed to load, or None if it serves."""
+        self._process.kill()
         self._pool_slots = 0
         if self._closed or self._in_a_row >= (most := self._options.max_restarts):
             spent = f" It was restarted {most} times in a row (--max-restarts)." * (self._in_a_row > 0)
@@ -181,13 +197,13 @@ class SchedulerLink:
         self.restarts += 1
         self._down = f"{cause} Another is starting."
         log.warning("%s (restart %d of %d)", self._down, self._in_a_row, most)
-        for inbox in self._questions.values():
-            inbox.fail(SchedulerGone(self._down))
-        await asyncio.to_thread(self._child.wait)  # Its successor needs the memory.
+        for queue in self._asking.values():
+            queue.fail(SchedulerGone(self._down))
+        await asyncio.to_thread(self._process.wait)  # The new process needs the old one's memory.
         try:
-            self._child, self._began = self._start(), monotonic()
-            while not (ready := self._child.loaded(0)):
-                if monotonic() - self._began > self._reload_seconds:
+            self._process, self._started_at = self._start(), monotonic()
+            while not (ready := self._process.poll_ready(0)):
+                if monotonic() - self._started_at > self._reload_seconds:
                     return f"Loading the model again took over {self._reload_seconds:.0f} seconds."
                 await asyncio.sleep(POLL_MS / 1000)
         except (LoadError, OSError) as error:

@@ -1,4 +1,4 @@
-"""The HTTP server: its socket, and how it ends."""
+"""The HTTP server: binding its port, running uvicorn, and draining requests at shutdown."""
 
 import asyncio
 import contextlib
@@ -23,10 +23,10 @@ from radixserve.server.options import ServerOptions
 log = logging.getLogger(__name__)
 
 BACKLOG = 4096
-# Longer than clients keep an idle connection, so that we never close one that they are about to use.
+# This is longer than clients keep an idle connection, so we never close one that a client is about to use.
 KEEP_ALIVE_SECONDS = 75
-DEAF_SECONDS = 600  # A client that takes nothing of its answer for so long is dropped.
-LAST_WORDS_SECONDS = 1  # for clients to read why they were cut off
+STALLED_CLIENT_SECONDS = 600  # A client that reads none of its answer for this long is dropped.
+FLUSH_SECONDS = 1  # At shutdown, clients have this long to read why their requests failed.
 
 READY = """\
 Ready in %.1f s at %s. Try:
@@ -38,50 +38,56 @@ KEY_HEADER = '\n  -H "Authorization: Bearer $RADIXSERVE_API_KEY" \\'
 
 
 class Listener:
-    """It holds the port from before the model loads. Nothing can connect until `run`."""
+    """Holds the port while the model loads, so that a port in use is found early. Only `run` accepts."""
 
     def __init__(self, options: ServerOptions, bound: socket.socket) -> None:
         self._options, self._socket, self._started = options, bound, time.monotonic()
 
     def run(
-        self, app: ASGIApp, beside: Callable[[], Coroutine[Any, Any, None]], cut: Callable[[str], None]
+        self,
+        app: ASGIApp,
+        background: Callable[[], Coroutine[Any, Any, None]],
+        fail_requests: Callable[[str], None],
     ) -> None:
-        """Serve until a signal comes, or until what runs `beside` raises.
+        """Serve until a signal comes, or until `background`, which runs alongside, raises.
 
-        `cut` is called with the reason when open requests are out of time, and should fail them.
+        At shutdown, `fail_requests` is called with a reason once the open requests' time to drain is up.
         """
         config = configure(app)
         gc.freeze()
         with _port_errors(self._options):
-            _reuse(self._socket)
+            _reuse_address(self._socket)
             self._socket.listen(BACKLOG)
         url = url_of(self._socket)
         log.info(READY, time.monotonic() - self._started, url, url, KEY_HEADER * bool(self._options.key))
-        _Server(config, beside, cut, self._options.drain_timeout).run([self._socket])
+        _Server(config, background, fail_requests, self._options.drain_timeout).run([self._socket])
 
 
 @contextlib.contextmanager
 def listening(options: ServerOptions) -> Iterator[Listener]:
-    # uvicorn raises a signal again once it has shut down. Exiting this way runs our clean-up.
+    """Bind the port, and make SIGTERM exit with status 0."""
+    # uvicorn raises the signal again once it has shut down. Exiting by an exception runs our clean-up.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with new_socket(options.host) as bound:
         with _port_errors(options):
+            # Try without SO_REUSEADDR first, since it would let another server bind the port while we load.
             try:
-                bound.bind((options.host, options.port))  # With SO_REUSEADDR, so could another as we load.
+                bound.bind((options.host, options.port))
             except OSError:
-                _reuse(bound)  # for the closed connections of a run before
+                _reuse_address(bound)  # An earlier run's closed connections may still hold the port.
                 bound.bind((options.host, options.port))
         yield Listener(options, bound)
 
 
 @contextlib.contextmanager
 def new_socket(host: str) -> Iterator[socket.socket]:
+    """An unbound TCP socket for `host`. This also raises the limit on open files as far as it goes."""
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # The usual 1,024 are too few.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # Each connection takes a file.
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    # Naming the protocol makes asyncio turn off Nagle's delay on each connection.
+    # Naming the protocol makes asyncio turn off Nagle's algorithm on each connection.
     with socket.socket(family, proto=socket.IPPROTO_TCP) as bound:
-        bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, DEAF_SECONDS * 1000)
+        bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, STALLED_CLIENT_SECONDS * 1000)
         yield bound
 
 
@@ -103,7 +109,7 @@ def configure(app: ASGIApp) -> uvicorn.Config:
     )
 
 
-def _reuse(bound: socket.socket) -> None:
+def _reuse_address(bound: socket.socket) -> None:
     bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
 
 
@@ -112,42 +118,44 @@ def _port_errors(options: ServerOptions) -> contextlib.AbstractContextManager[No
 
 
 class _Server(uvicorn.Server):
+    """Gives open requests `drain_seconds` after SIGTERM, and no time after Ctrl-C or a background failure."""
+
     def __init__(
         self,
         config: uvicorn.Config,
-        beside: Callable[[], Coroutine[Any, Any, None]],
-        cut: Callable[[str], None],
+        background: Callable[[], Coroutine[Any, Any, None]],
+        fail_requests: Callable[[str], None],
         drain_seconds: float,
     ) -> None:
         super().__init__(config)
-        self._beside, self._cut, self._drain_seconds = beside, cut, drain_seconds
+        self._background, self._fail_requests, self._drain_seconds = background, fail_requests, drain_seconds
 
     async def serve(self, sockets: list[socket.socket] | None = None) -> None:
-        beside = asyncio.create_task(self._beside())
-        beside.add_done_callback(lambda _: self._hurry())
+        background = asyncio.create_task(self._background())
+        background.add_done_callback(lambda _: self._exit_without_draining())
         await super().serve(sockets)
-        if beside.done():
-            beside.result()
+        if background.done():
+            background.result()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         super().handle_exit(sig, frame)
-        self.force_exit = False  # That would cancel the requests, each with a traceback.
+        self.force_exit = False  # A forced exit would cancel the requests, each with a traceback.
         if sig == signal.SIGINT:
-            self._hurry()
+            self._exit_without_draining()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         deadline = asyncio.create_task(self._enforce_deadline())
         await super().shutdown(sockets)
         deadline.cancel()
 
-    def _hurry(self) -> None:
+    def _exit_without_draining(self) -> None:
         self.should_exit, self._drain_seconds = True, 0
 
     async def _enforce_deadline(self) -> None:
         began = time.monotonic()
         while time.monotonic() - began < self._drain_seconds:
             await asyncio.sleep(0.1)
-        self._cut("The server is shutting down.")
-        await asyncio.sleep(LAST_WORDS_SECONDS)
+        self._fail_requests("The server is shutting down.")
+        await asyncio.sleep(FLUSH_SECONDS)
         for connection in list(self.server_state.connections):
             connection.transport.abort()

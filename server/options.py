@@ -13,6 +13,8 @@ KEY_VARIABLE = "RADIXSERVE_API_KEY"
 
 @dataclass(frozen=True, kw_only=True)
 class TextOptions(Options):
+    """The options that the offline `LLM` shares with the server."""
+
     chat_template: str | None = option(None, "a Jinja file to use in place of the model's own template")
     trust_remote_code: bool = option(False, "let the model's tokenizer run its own Python code")
     reasoning_parser: str = option(
@@ -22,6 +24,8 @@ class TextOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class ServerOptions(TextOptions):
+    """Every option of `radixserve serve`. The command line makes a flag of each field."""
+
     host: str = option("127.0.0.1", "the address to listen on")
     port: int = option(30000, "0 picks a free one")
     api_key: str | None = option(None, "the key that clients must send (default: $RADIXSERVE_API_KEY)")
@@ -49,5 +53,6 @@ class ServerOptions(TextOptions):
 
     @property
     def key(self) -> str | None:
+        """The API key, from the flag or else from the environment."""
         given = os.environ.get(KEY_VARIABLE) if self.api_key is None else self.api_key
-        return given and given.strip()  # One read from a file ends in a newline, which no header can.
+        return given and given.strip()  # A key read from a file ends in a newline, but no header can.

@@ -1,4 +1,4 @@
-"""Starts a scheduler process and a tokenizer, side by side."""
+"""Starts the scheduler process, and loads the tokenizer while that process loads the model."""
 
 import contextlib
 import os
@@ -8,9 +8,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from radixserve.models.files import fetch_metadata
-from radixserve.server.child import Child
 from radixserve.server.link import SchedulerLink
 from radixserve.server.options import ServerOptions
+from radixserve.server.scheduler_process import SchedulerProcess
 from radixserve.server.text.defaults import sampling_defaults
 
 if TYPE_CHECKING:
@@ -23,13 +23,13 @@ SCHEDULER_MODULE = "radixserve.scheduler.process"
 def open_service(
     model: str, options: ServerOptions, scheduler_module: str = SCHEDULER_MODULE
 ) -> Iterator["Service"]:
-    """Nothing is answered until its link's `deliver` runs."""
+    """Load everything that the routes need. The caller must run `service.link.deliver` to get replies."""
     folder = fetch_metadata(model)
-    link = SchedulerLink(partial(Child, model, folder, options, scheduler_module), options)
+    link = SchedulerLink(partial(SchedulerProcess, model, folder, options, scheduler_module), options)
     try:
         if not options.trust_remote_code:
             keep_torch_out()
-        # These take seconds to import, which the scheduler process now spends loading.
+        # These imports take seconds, so they overlap with the scheduler's loading of the model.
         from radixserve.server.api.bodies import MAX_REQUEST_TOKENS
         from radixserve.server.api.service import Service
         from radixserve.server.text.intake import Intake
@@ -44,7 +44,7 @@ def open_service(
                 options.reasoning_parser,
             )
         except Exception:
-            link.wait_until_ready()  # What is wrong with the model is told first.
+            link.wait_until_ready()  # If the model fails to load too, report that error instead.
             raise
         ready = link.wait_until_ready()
         intake = Intake(tokenizer, ready, MAX_REQUEST_TOKENS)
@@ -54,7 +54,7 @@ def open_service(
 
 
 def keep_torch_out() -> None:
-    """transformers imports torch wherever it can: hundreds of megabytes that tokenizing has no use for."""
+    """Keep transformers from importing torch, which takes hundreds of megabytes and is not needed here."""
     modules: dict[str, Any] = sys.modules
-    modules.setdefault("torch", None)  # Python's mark for a module that is not there
+    modules.setdefault("torch", None)  # With None here, `import torch` raises ImportError.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")

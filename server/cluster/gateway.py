@@ -70,7 +70,7 @@ def create_gateway(replicas: ReplicaSet, options: ServerOptions) -> FastAPI:
         return await ask_each([member for member in replicas.members if member.reachable], "POST", path, body)
 
     async def get_from_healthy(path: str) -> dict[int, bytes]:
-        """The bodies of the successful replies. Asking a hung replica would delay the report that it hangs."""
+        """The successful replies' bodies. Asking a hung replica would delay the report that it hangs."""
         replies = await ask_each(
             [member for member in replicas.members if not member.trouble], "GET", path, b""
         )

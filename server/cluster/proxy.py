@@ -21,13 +21,6 @@ OWN_HEADERS = (b"connection", b"date", b"server", b"transfer-encoding")
 EVENT_END = b"\n\n"
 
 
-class _Full(Exception):
-    """The replica answered 429, and `spare` is the replica to try instead."""
-
-    def __init__(self, spare: Member) -> None:
-        self.spare = spare
-
-
 class ProxyResponse(Response):
     """A response that is fetched from a replica as it is sent.
 
@@ -58,28 +51,31 @@ class ProxyResponse(Response):
             member, spare = spare or self._replicas.choose(self._prompt), None
             router.begin(member.number, self._prompt if self._fills_cache else Prompt())
             try:
-                last = await self._attempt(member, scope, send)
-                break
-            except _Full as full:
-                spare = full.spare
+                outcome = await self._attempt(member, scope, send)
+                if isinstance(outcome, bytes):
+                    break
+                spare = outcome
             except ReplicaLost as error:
                 if self._events_sent:
-                    last = _error_events(scope["path"], error, self._events_sent)
+                    outcome = _error_events(scope["path"], error, self._events_sent)
                     break
                 if (attempts := attempts + error.reached) == MAX_ATTEMPTS:
                     raise
             finally:
                 router.end(member.number)
-        await send({"type": "http.response.body", "body": last})
+        await send({"type": "http.response.body", "body": outcome})
 
-    async def _attempt(self, member: Member, scope: Scope, send: Send) -> bytes:
-        """Send the client one replica's reply, except for its last bytes, which are returned."""
+    async def _attempt(self, member: Member, scope: Scope, send: Send) -> bytes | Member:
+        """Send the client one replica's reply, except for its last bytes, which are returned.
+
+        If the replica is full, send nothing, and return the replica to try instead.
+        """
         target = b"?".join(filter(None, [scope["raw_path"], scope["query_string"]])).decode("latin-1")
         async with self._replicas.call(member, scope["method"], target, self._body) as reply:
             if reply.status == 429 and not self._retried_full:
                 self._retried_full = True
                 if spare := self._replicas.choose_other(member, self._prompt):
-                    raise _Full(spare)
+                    return spare
             if reply.content_type != "text/event-stream":
                 content: bytes = await reply.read()
             else:

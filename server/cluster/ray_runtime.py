@@ -33,15 +33,19 @@ OBJECT_STORE_BYTES = 80 << 20  # About the least that Ray accepts. Requests do n
 @contextlib.contextmanager
 def connected(address: str | None) -> Iterator[None]:
     """Join the cluster at `address`, or else start a local one that ends with this process."""
+    # ray.init installs a SIGTERM handler that exits with status 15, where ours exits with 0.
+    our_handler = signal.getsignal(signal.SIGTERM)
     try:
-        with _keeping_sigterm_handler():
-            if address:
-                with load_errors(f"Cannot join the Ray cluster at {address}. Run this on one of its nodes"):
-                    ray.init(address, logging_level=logging.ERROR)
-            else:
-                with load_errors("Cannot start Ray"), _taking_children_along(), without_api_server():
-                    _start_local_cluster()
+        if address:
+            with load_errors(f"Cannot join the Ray cluster at {address}. Run this on one of its nodes"):
+                ray.init(address, logging_level=logging.ERROR)
+        else:
+            with load_errors("Cannot start Ray"), _taking_children_along():
+                _start_local_cluster()
+        signal.signal(signal.SIGTERM, our_handler)
         yield
+    except SystemExit as stop:  # A SIGTERM during ray.init reaches Ray's handler.
+        sys.exit(0 if stop.code == signal.SIGTERM else stop.code)
     finally:
         ray.shutdown()
 
@@ -52,22 +56,15 @@ def nodes() -> dict[str, Resources]:
     return {node["NodeID"]: node["Resources"] for node in known if node["Alive"]}
 
 
-@contextlib.contextmanager
-def without_api_server() -> Iterator[None]:
+def disable_api_server() -> None:
     """Keep `ray.init` from starting the process that hosts Ray's dashboard and usage reports.
 
     Even with both turned off, that process starts and queries the metadata addresses of three clouds.
-    Ray has no setting against this, so we replace a private method. If Ray moves the method, this
-    function raises before anything has started.
+    Ray has no setting against this, so we replace a private method.
     """
-    from ray._private.node import Node  # noqa: PLC2701
-
-    original = Node.start_api_server
-    Node.start_api_server = lambda *_, **__: None
-    try:
-        yield
-    finally:
-        Node.start_api_server = original
+    node = ray._private.node.Node  # noqa: SLF001
+    del node.start_api_server  # If Ray has moved the method, this raises before anything has started.
+    node.start_api_server = lambda *_, **__: None
 
 
 def _start_local_cluster() -> None:
@@ -75,6 +72,7 @@ def _start_local_cluster() -> None:
     os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex())
     # At Ray's default niceness of 15, any other busy process would starve a replica.
     os.environ.setdefault("RAY_worker_niceness", "0")
+    disable_api_server()
     ray.init(
         "local",
         num_cpus=host.usable_cores(),
@@ -83,18 +81,6 @@ def _start_local_cluster() -> None:
         include_dashboard=False,
         logging_level=logging.ERROR,
     )
-
-
-@contextlib.contextmanager
-def _keeping_sigterm_handler() -> Iterator[None]:
-    """Undo the SIGTERM handler that `ray.init` installs. It exits with status 15, where ours gives 0."""
-    ours = signal.getsignal(signal.SIGTERM)
-    try:
-        yield
-    except SystemExit as stop:
-        sys.exit(0 if stop.code == signal.SIGTERM else stop.code)
-    finally:
-        signal.signal(signal.SIGTERM, ours)
 
 
 @contextlib.contextmanager

@@ -55,7 +55,7 @@ class Member:
 
 
 class ReplicaSet:
-    """All replicas by number. It keeps the router informed of which are up and which have lost their cache."""
+    """All replicas by number. It tells the router which are up, and which have lost their cache."""
 
     def __init__(self, heartbeats: list[Heartbeat], api_key: str) -> None:
         self.members = [Member(number, each, monotonic()) for number, each in enumerate(heartbeats)]
@@ -131,11 +131,10 @@ class ReplicaSet:
             member = self.members[number]
             if heartbeat.id != member.heartbeat.id:
                 member.cancel_calls()
-                self.members[number] = Member(number, heartbeat, monotonic())
+                member = self.members[number] = Member(number, heartbeat, monotonic())
                 self.router.forget(number)
                 log.info("Replica %d has been replaced.", number)
-                continue
-            if heartbeat.restarts != member.heartbeat.restarts:  # A new scheduler has an empty cache.
+            elif heartbeat.restarts != member.heartbeat.restarts:  # A new scheduler has an empty cache.
                 self.router.forget(number)
             member.heartbeat, member.heard_at, member.reachable = heartbeat, monotonic(), True
         for member in self.members:

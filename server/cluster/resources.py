@@ -19,8 +19,7 @@ def with_absolute_paths(model: str, options: ServerOptions) -> tuple[str, Server
     def absolute(name: str | None) -> str | None:
         return name and str(Path(name).expanduser().absolute())
 
-    path = str(Path(model).absolute()) if model and Path(model).is_dir() else model
-    return path, dataclasses.replace(
+    return (Path(model).is_dir() and absolute(model)) or model, dataclasses.replace(
         options,
         served_model_name=options.served_model_name or model,
         chat_template=absolute(options.chat_template),

@@ -58,7 +58,7 @@ def _paths(prompt: Prompt) -> list[tuple[str, bytes]]:
 
 
 class Router:
-    """Prefers the replicas that have seen a request's prompt_cache_key, and then those with its longest prefix.
+    """Prefers the replicas that have seen a request's prompt_cache_key, then those with its longest prefix.
 
     If they are overloaded, the holders of the next longest prefix are tried, and so on up to the root,
     which every replica holds. The caller keeps `up` current. At first, all replicas are up.

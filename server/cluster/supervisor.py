@@ -33,18 +33,14 @@ class Actor:
 
     def __init__(self, handle: Any, model: str, options: ServerOptions, delay_seconds: float) -> None:
         self.handle = handle
-        self.latest: Heartbeat | None = None  # None until Ray has placed and started the actor
+        self.latest = Heartbeat("", 0)  # Its id is empty until Ray has placed and started the actor.
         self._run = handle.run.remote(model, options, delay_seconds).future()
         self._heartbeat = handle.heartbeat.remote().future()
-        self._missed = 0  # Counting polls, and not time, keeps a pause of the gateway from counting.
-
-    @property
-    def loaded(self) -> bool:
-        return bool(self.latest and self.latest.url)
+        self._missed = 0  # We count polls and not seconds, so a pause of the gateway is not taken for a hang.
 
     def poll(self) -> Heartbeat | None:
         """Return the heartbeat if it has arrived, and then ask for the next."""
-        if self.latest:
+        if self.latest.id:
             self._missed += 1
         if not self._heartbeat.done():
             return None
@@ -88,21 +84,18 @@ class Supervisor:
 
     def wait_until_ready(self) -> list[Heartbeat]:
         """Wait until every replica has loaded the model. Raises LoadError as soon as one fails."""
-        ready: dict[int, Heartbeat] = {}
         logged = time.monotonic()
-        while len(ready) < len(self._actors):
+        while (ready := sum(bool(actor.latest.url) for actor in self._actors)) < len(self._actors):
             if time.monotonic() - logged > PROGRESS_SECONDS:
                 logged = time.monotonic()
-                unplaced = sum(not actor.latest for actor in self._actors)
-                progress = "%d of %d replicas are ready, and %d wait for Ray to find %s for each."
-                log.info(progress, len(ready), len(self._actors), unplaced, self._demands)
+                unplaced = sum(not actor.latest.id for actor in self._actors)
+                log.info("%d of %d replicas are ready, %d not placed.", ready, len(self._actors), unplaced)
             time.sleep(HEARTBEAT_SECONDS)
-            for number, actor in enumerate(self._actors):
+            for actor in self._actors:
                 if failure := actor.failure():
                     raise LoadError(failure)
-                if (heartbeat := actor.poll()) and heartbeat.url:
-                    ready[number] = heartbeat
-        return [ready[number] for number in sorted(ready)]
+                actor.poll()
+        return [actor.latest for actor in self._actors]
 
     def poll(self) -> dict[int, Heartbeat]:
         """Replace the failed replicas, and return the loaded ones' new heartbeats by replica number.
@@ -117,14 +110,14 @@ class Supervisor:
                     raise SchedulerGone(f"The Ray cluster is lost. {failure}")
                 log.warning("Replica %d has failed, and another is starting. %s", number, failure)
                 ray.kill(actor.handle)
-                self._actors[number] = self._start_actor(0 if actor.loaded else RETRY_SECONDS)
+                self._actors[number] = self._start_actor(0 if actor.latest.url else RETRY_SECONDS)
             elif (heartbeat := actor.poll()) and heartbeat.url:
                 heartbeats[number] = heartbeat
         return heartbeats
 
     def stop(self) -> None:
         """Have the replicas end their schedulers. The gateway has already drained their requests."""
-        stopping = [actor.handle.stop.remote().future() for actor in self._actors if actor.loaded]
+        stopping = [actor.handle.stop.remote().future() for actor in self._actors if actor.latest.url]
         concurrent.futures.wait(stopping, STOP_SECONDS)
 
     def _start_actor(self, delay_seconds: float) -> Actor:

@@ -1,9 +1,9 @@
 """Replacing replicas, with stand-ins for Ray's actors, and what we assume of Ray. No cluster starts."""
 
-import os
 import signal
 import sys
 from concurrent.futures import Future
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -103,23 +103,29 @@ def test_losing_the_gateways_own_node_ends_the_server(ray, supervisor):
         supervisor.poll()
 
 
-def test_ray_starts_its_api_server_through_the_private_method_that_we_replace():
+def test_ray_starts_its_api_server_through_the_private_method_that_we_replace(monkeypatch):
     from ray._private.node import Node
 
     original = Node.start_api_server
     assert "start_api_server" in Node.start_head_processes.__code__.co_names
-    with ray_runtime.without_api_server():
-        assert Node.start_api_server is not original
-    assert Node.start_api_server is original
+    monkeypatch.setattr(Node, "start_api_server", original)  # to have it restored
+    ray_runtime.disable_api_server()
+    assert Node.start_api_server is not original
 
 
-def test_sigterm_while_ray_starts_exits_with_0_and_our_handler_is_restored(monkeypatch):
+@pytest.mark.parametrize("during_init", [True, False])
+def test_sigterm_exits_with_0_despite_rays_handler(monkeypatch, request, during_init):
     def init(*_, **__):
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(number))  # as Ray does
-        os.kill(os.getpid(), signal.SIGTERM)
+        if during_init:
+            signal.raise_signal(signal.SIGTERM)
+
+    def ours(*_):
+        sys.exit(0)
 
     monkeypatch.setattr(ray_runtime, "ray", SimpleNamespace(init=init, shutdown=lambda: None))
-    ours = signal.getsignal(signal.SIGTERM)
+    request.addfinalizer(partial(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, ours)))
     with pytest.raises(SystemExit) as stop, ray_runtime.connected("auto"):
-        pass
-    assert stop.value.code == 0 and signal.getsignal(signal.SIGTERM) is ours
+        assert signal.getsignal(signal.SIGTERM) is ours
+        signal.raise_signal(signal.SIGTERM)
+    assert stop.value.code == 0
