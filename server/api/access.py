@@ -1,4 +1,4 @@
-"""Who may call the server."""
+"""Access control: the API key and CORS."""
 
 import hashlib
 import hmac
@@ -11,26 +11,28 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from radixserve.server.api.refusal import Refusal
 from radixserve.server.options import ServerOptions
 
-OPEN = {("GET", "/health"), ("GET", "/dashboard")}  # Neither tells anything of a model or a request.
+# These routes need no key, because they reveal nothing about the model or any request.
+PUBLIC_ROUTES = {("GET", "/health"), ("GET", "/dashboard")}
 
 
 def guarded(app: ASGIApp, options: ServerOptions) -> ASGIApp:
+    """Wrap `app` in the key check and the CORS middleware, where the options ask for them."""
     if key := options.key:
         app = _KeyGuard(app, key)
     if origins := options.allowed_origins.replace(",", " ").split():
-        # It goes outside, since a browser's preflight carries no key.
+        # CORS is the outer layer, because a browser's preflight request carries no key.
         app = CORSMiddleware(app, origins, ["*"], ["*"], expose_headers=["Retry-After"])
     return app
 
 
 class _KeyGuard:
-    """It stands before the router, so it guards routes that it has never heard of."""
+    """Middleware that requires the API key. It runs before the router, so no route can miss the check."""
 
     def __init__(self, app: ASGIApp, key: str) -> None:
         self._app, self._digest = app, hashlib.sha256(os.fsencode(key)).digest()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if (scope.get("method"), scope["path"]) in OPEN or any(map(self._has_key, scope["headers"])):
+        if (scope.get("method"), scope["path"]) in PUBLIC_ROUTES or any(map(self._has_key, scope["headers"])):
             return await self._app(scope, receive, send)
         message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
         await Refusal(HTTPException(401, message, {"www-authenticate": "Bearer"}))(scope, receive, send)
@@ -39,6 +41,6 @@ class _KeyGuard:
         name, value = header
         if name == b"authorization" and value[:7].lower() == b"bearer ":
             value = value[7:]
-        elif name != b"x-api-key":  # Anthropic's
+        elif name != b"x-api-key":  # the header that Anthropic's clients use
             return False
         return hmac.compare_digest(hashlib.sha256(value.strip()).digest(), self._digest)

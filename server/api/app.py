@@ -1,4 +1,4 @@
-"""Puts the protocols' routes together."""
+"""Assembles the FastAPI app from the routes of every protocol."""
 
 from collections import Counter
 from importlib import metadata
@@ -18,7 +18,7 @@ def create_app(service: Service) -> FastAPI:
     app = FastAPI(
         title="radixserve",
         version=metadata.version("radixserve"),
-        docs_url=None,  # These pages would fetch their scripts from other sites.
+        docs_url=None,  # FastAPI's documentation pages would fetch scripts from other sites.
         redoc_url=None,
         responses={"4XX": {"description": "Refused"}, "5XX": {"description": "Failed"}},
     )
@@ -29,7 +29,8 @@ def create_app(service: Service) -> FastAPI:
         app.state.errors[str(status_and_message(error)[0])] += 1
         return Refusal(error)
 
-    for kind in (HTTPException, *STATUSES, Exception):  # Starlette goes on to log the last.
+    # After the handler for a plain Exception has replied, Starlette raises it again, so it is logged.
+    for kind in (HTTPException, *STATUSES, Exception):
         app.add_exception_handler(kind, refuse)
     for protocol in (openai, responses, anthropic, sglang, tokens, insight):
         protocol.add_routes(app, service)

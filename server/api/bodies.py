@@ -1,29 +1,36 @@
-"""Reads the JSON bodies of every protocol."""
+"""The base models and validators for the JSON bodies of every protocol."""
 
+import dataclasses
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_validator
 from pydantic_core import PydanticCustomError
 
 from radixserve.errors import RequestError
-from radixserve.server.text.pins import control_seconds, retention_seconds
+from radixserve.server.text.params import SamplingParams
+from radixserve.server.text.pins import cache_control_seconds, retention_seconds
 
-# All prompts of a request, times n. The scheduler holds a copy for each answer.
+# This limits the tokens in all prompts of one request, times n, because the scheduler holds a copy of the
+# prompt for each answer.
 MAX_REQUEST_TOKENS = 2**22
+SAMPLING_NAMES = {field.name for field in dataclasses.fields(SamplingParams)}
 
 T = TypeVar("T")
-# A list that stops at its first bad entry: describing a million of them would take seconds.
+# Many[T] is a list whose validation stops at the first bad entry. Describing a million errors would take
+# seconds.
 Many = Annotated[list[T], Field(fail_fast=True)]
 
 
 class Fields(BaseModel):
-    """A JSON object. A null is the same as leaving the field out, and unknown fields are ignored."""
+    """The base model of every JSON object in a body. Null counts as absent; unknown fields are ignored."""
 
-    # Fields that would change the answer and that we cannot honour, with the values at which they do not.
+    # These fields would change the answer, but are not implemented. Each maps to its neutral values, which
+    # change nothing and are accepted. Any other value is refused.
     UNSUPPORTED: ClassVar[dict[str, tuple[Any, ...]]] = {}
 
     @classmethod
     def parse(cls, body: bytearray) -> Self:
+        """Validate a JSON body. Raises RequestError, which names the first field at fault."""
         try:
             return cls.model_validate_json(body)
         except ValidationError as error:
@@ -31,7 +38,7 @@ class Fields(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _screen(cls, data: Any) -> Any:
+    def _drop_nulls_and_check_support(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
         given = {name: value for name, value in data.items() if value is not None}
@@ -46,18 +53,19 @@ class Fields(BaseModel):
 
 
 class PinFields(Fields):
-    """The two ways to pin a whole prompt."""
+    """Anthropic's and OpenAI's fields for pinning the whole prompt in the cache."""
 
     cache_control: Any = None
     prompt_cache_retention: str | None = None
 
     def cache_ttl(self) -> float | None:
-        asked = control_seconds(self.cache_control), retention_seconds(self.prompt_cache_retention)
+        """Return the longer of the two times, in seconds, or None if neither field is given."""
+        asked = cache_control_seconds(self.cache_control), retention_seconds(self.prompt_cache_retention)
         return max(filter(None, asked), default=None)
 
 
 class SamplingFields(Fields):
-    """Those that OpenAI's routes and SGLang's spell as SamplingParams does."""
+    """The sampling fields that OpenAI's routes and SGLang's share, under SamplingParams' own names."""
 
     UNSUPPORTED: ClassVar = dict.fromkeys(
         ["custom_logit_processor", "lora_path", "stop_regex", "structural_tag"], ("", [])
@@ -81,12 +89,23 @@ class SamplingFields(Fields):
     regex: str | None = None
     ebnf: str | None = None
 
-    def sampling(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in SamplingFields.model_fields}
+
+def sampling_settings(body: Fields) -> dict[str, Any]:
+    """Return the fields of `body` that have the same name as a field of SamplingParams.
+
+    Each protocol adds to these the settings that it names or reads differently.
+    """
+    return {name: value for name, value in body if name in SAMPLING_NAMES}
 
 
-def by_type(default: str | None = None, *, or_text: bool = False, **kinds: type[Fields]) -> BeforeValidator:
-    """Reads an object as the class that its `type` names, and refuses any other type by name."""
+def tagged_union(
+    default: str | None = None, *, or_text: bool = False, **kinds: type[Fields]
+) -> BeforeValidator:
+    """Return a validator that parses an object as the model in `kinds` that its `type` field names.
+
+    `default` stands in for a missing type, and `or_text` lets a plain string through. The error for any other
+    type lists the supported ones.
+    """
 
     def read(value: Any) -> Any:
         if or_text and isinstance(value, str):
@@ -104,18 +123,21 @@ def by_type(default: str | None = None, *, or_text: bool = False, **kinds: type[
     return BeforeValidator(read)
 
 
-def text_as(field: str, **others: str) -> BeforeValidator:
-    """Lets a string stand for a list of one object, which has it in `field`."""
+def string_shorthand(field: str, **others: str) -> BeforeValidator:
+    """Return a validator that expands a plain string to `[{field: string, **others}]`."""
     return BeforeValidator(lambda value: [{field: value, **others}] if isinstance(value, str) else value)
 
 
 def _first_cause(error: ValidationError) -> RequestError:
-    """Of a union's members, the one that got furthest tells most."""
+    """Turn pydantic's errors into one RequestError, for the first field at fault.
+
+    A union has an error for each member. The error with the longest path is the most specific, so it wins.
+    """
     errors = error.errors(include_input=False)
     alike = (each for each in errors if each["loc"][:1] == errors[0]["loc"][:1])
     first = max(alike, key=lambda each: len(each["loc"]))
     if isinstance(cause := first.get("ctx", {}).get("error"), RequestError):
         return cause
-    # The names of a union's members are no part of the path to a field.
+    # pydantic puts the names of a union's members in the path, but the client sent no such fields.
     path = [part for part in map(str, first["loc"]) if part not in ("str", "int", "bool") and "[" not in part]
     return RequestError(f"{'.'.join(path) or 'The body'}: {first['msg']}.", path[0] if path else None)

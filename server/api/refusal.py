@@ -1,4 +1,4 @@
-"""Errors as responses."""
+"""Turns exceptions into HTTP error responses."""
 
 import asyncio
 import contextlib
@@ -12,16 +12,16 @@ from radixserve.server.api import anthropic
 from radixserve.server.api.routing import BODY_READ
 from radixserve.server.api.transport import error_json, status_and_message
 
-LINGER_SECONDS = 60
+LINGER_SECONDS = 60  # how long to keep discarding the body of a refused request
 HEADERS = {
     429: {"retry-after": "1"},
-    500: {"x-should-retry": "false"},  # OpenAI's and Anthropic's clients would send it twice more.
+    500: {"x-should-retry": "false"},  # OpenAI's and Anthropic's clients would otherwise retry twice.
     503: {"retry-after": "1"},
 }
 
 
 class Refusal(Response):
-    """In the shape of the route's protocol."""
+    """The error response for an exception: in Anthropic's format on its routes, and otherwise in OpenAI's."""
 
     def __init__(self, error: Exception) -> None:
         super().__init__()
@@ -38,7 +38,8 @@ class Refusal(Response):
         await send({"type": "http.response.start", "status": status, "headers": reply.raw_headers})
         await send({"type": "http.response.body", "body": reply.body, "more_body": unread})
         if unread:
-            # Most clients read only once they have sent everything, and closing now would reset them.
+            # Most clients read the reply only after they have sent the whole body. Closing now would reset
+            # the connection before they saw the error, so the rest of the body is drained first.
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(LINGER_SECONDS):
                     while (await receive()).get("more_body"):

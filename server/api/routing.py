@@ -1,4 +1,4 @@
-"""Reads each request's body, within limits, for the function that answers it."""
+"""Reads and parses each request's body, within limits on size and time, before its route runs."""
 
 import asyncio
 import contextlib
@@ -14,23 +14,32 @@ from radixserve.server.link import Overloaded
 
 MAX_BODY_BYTES = 32 << 20
 MAX_BODY_SECONDS = 300
-# Parsing holds the GIL, for a time that goes with the number of values. These count within strings too.
+# Parsing holds the GIL for a time proportional to the number of values. Counting brackets and commas, even
+# those inside strings, bounds that number cheaply.
 MAX_BRACKETS, MAX_COMMAS = 2**20, 2**22 + 2**20
-SMALL_BODY_BYTES = 1 << 18  # A larger one is parsed in a thread.
-MAX_WAITING_BYTES = 256 << 20  # of such bodies
-HUGE_BODY_BYTES = 2 << 20  # Tokenizing takes a hundred times a text's size, so larger ones take turns.
+SMALL_BODY_BYTES = 1 << 18  # A body over this size is large, and is parsed in a thread.
+MAX_WAITING_BYTES = 256 << 20  # the total size of the large bodies in progress
+# Tokenizing needs memory of about a hundred times the text's size, so bodies over this size are handled one
+# at a time.
+HUGE_BODY_BYTES = 2 << 20
 
-BODY_READ = "radixserve.body_read"  # a key of the request's scope
+BODY_READ = "radixserve.body_read"  # This key is set in the ASGI scope once the whole body has been read.
 
 
 class LargeBodies:
+    """The state that an app's routes share to limit the memory that large bodies take."""
+
     def __init__(self) -> None:
         self.waiting_bytes = 0
-        self.turn = asyncio.Lock()
+        self.huge_body_lock = asyncio.Lock()
 
 
 class Route(APIRoute):
-    """Its function takes a `body` of Fields, or nothing. FastAPI describes that, but would read any size."""
+    """A route that reads its own body, because FastAPI would read a body of any size.
+
+    The route's function takes either one parameter, `body`, whose type is a Fields model, or no body. FastAPI
+    still describes that model in /openapi.json.
+    """
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         parameter = inspect.signature(self.endpoint).parameters.get("body")
@@ -53,7 +62,7 @@ class Route(APIRoute):
                 request.scope[BODY_READ] = True
                 if not counted:
                     return await answer(kind.parse(body))
-                async with large.turn if counted > HUGE_BODY_BYTES else contextlib.nullcontext():
+                async with large.huge_body_lock if counted > HUGE_BODY_BYTES else contextlib.nullcontext():
                     return await answer(await asyncio.to_thread(_parse_large, kind, body))
             except TimeoutError:
                 if deadline.expired():

@@ -1,4 +1,4 @@
-"""What the routes of every protocol share: one way from a request to its answer."""
+"""The path from a translated request to its response, which every protocol shares."""
 
 import asyncio
 from dataclasses import dataclass
@@ -18,30 +18,37 @@ from radixserve.server.text.params import SamplingParams
 
 @dataclass(frozen=True)
 class Service:
-    """Templates, tokenizing and grammars run in a thread, so that a large request holds up no stream."""
+    """What the routes need to serve a model: the input processor, the scheduler link and the options.
+
+    Chat templates, tokenizing and grammars run in a thread, so that a large request does not stall the
+    streams of others.
+    """
 
     link: SchedulerLink
     intake: Intake
     ready: Ready
     options: ServerOptions
     model_path: str
-    sampling_defaults: dict[str, Any]  # the model's own
+    sampling_defaults: dict[str, Any]  # from the model's generation_config.json
 
     @property
     def model(self) -> str:
+        """The model's name in replies."""
         return self.options.served_model_name or self.model_path
 
     def params(self, **given: Any) -> SamplingParams:
-        """None stands for the model's default, or else for ours."""
+        """Build SamplingParams. A value of None takes the model's default, or else that of SamplingParams."""
         return SamplingParams(**self.sampling_defaults | {k: v for k, v in given.items() if v is not None})
 
     def answer(self, generations: list[Generation], writer: Writer) -> Response:
-        # That a grammar matches no text shows only once the scheduler has its first mask.
+        """Return a response that runs the generations as it is sent."""
+        # A grammar that matches no text is found out only when the scheduler computes its first mask.
         constrained = any(generation.request.grammar for generation in generations)
         return AnswerResponse(writer, self.link.generate(generations), may_be_refused=constrained)
 
     async def complete(self, prompt: Any, params: SamplingParams, writer: Writer) -> Response:
-        self.link.check_room()  # now too, so that a refusal costs no tokenizing
+        # The link checks again later. Checking first saves tokenizing a request that would be refused.
+        self.link.check_room()
         generations = await asyncio.to_thread(self.intake.completions, prompt, params, writer.stream)
         return self.answer(generations, writer)
 

@@ -1,4 +1,4 @@
-"""The routes between text and token ids."""
+"""The /tokenize and /detokenize routes."""
 
 import asyncio
 from typing import Any
@@ -55,4 +55,5 @@ def add_routes(app: FastAPI, service: Service) -> None:
             decode, body.tokens if many else [body.tokens], body.skip_special_tokens
         )
         text = texts if many else texts[0]
-        return json_response({"text": text, "prompt": text})  # SGLang's name for it, and vLLM's
+        # SGLang calls the result "text", and vLLM calls it "prompt".
+        return json_response({"text": text, "prompt": text})

@@ -1,4 +1,4 @@
-"""Sends replies, and stops the work when the client leaves."""
+"""Sends replies, whole or streamed, and aborts generation when the client disconnects."""
 
 import asyncio
 import contextlib
@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 Json = dict[str, Any]
 
+# The HTTP status of each exception that is expected. Any other is a bug, and gets 500.
 STATUSES = {RequestError: 400, ClientDisconnect: 400, Overloaded: 429, RequestFailed: 500, SchedulerGone: 503}
 
 
@@ -42,13 +43,13 @@ def status_and_message(error: Exception) -> tuple[int, str]:
     return 500, f"The request failed with a {type(error).__name__}. The server's log tells more."
 
 
-def log_if_unforeseen(error: Exception) -> None:
+def log_if_unexpected(error: Exception) -> None:
     if not isinstance(error, (HTTPException, *STATUSES)):
         log.error("A request failed.", exc_info=error)
 
 
 def error_json(error: Exception) -> Json:
-    """In OpenAI's shape."""
+    """Return the body of an error in OpenAI's format."""
     status, message = status_and_message(error)
     param, code = (error.param, error.code) if isinstance(error, RequestError) else (None, None)
     code = {401: "invalid_api_key", 429: "rate_limit_exceeded"}.get(status, code)
@@ -57,38 +58,41 @@ def error_json(error: Exception) -> Json:
 
 
 class Writer(ABC):
-    """Puts the answers to one request into a protocol's shapes."""
+    """Formats the output of one HTTP request as a protocol's JSON. Each protocol has a subclass."""
 
-    # If so, each event's name is its "type". If not, events have none, and [DONE] follows the last.
+    # With named events, each server-sent event is named after its "type" field. Without them, events have no
+    # name, and the stream ends with [DONE].
     named_events = False
 
     def __init__(self, stream: bool) -> None:
         self.stream = stream
 
     @abstractmethod
-    def whole(self, answers: list[Completion]) -> Any: ...
+    def whole(self, answers: list[Completion]) -> Any:
+        """Return the body of a reply that is not streamed."""
 
     @abstractmethod
     def events(self, part: Completion) -> list[Json]:
-        """What a stream says of one new part."""
+        """Return the stream's events for one new part of an answer."""
 
     def closing(self) -> list[Json]:
-        """What it says once every answer has finished."""
+        """Return the events that end the stream, once every answer has finished."""
         return []
 
     def failure(self, error: Exception) -> Json:
-        """Its last event, if they cannot finish."""
+        """Return the event that ends the stream if generation fails."""
         return error_json(error)
 
 
-def _scores(parts: list[Completion]) -> int:
+def _logprob_count(parts: list[Completion]) -> int:
     return sum(len(part.logprobs) for part in parts if part.logprobs)
 
 
 class AnswerResponse(Response):
-    """Generates while it sends, whole or as server-sent events.
+    """A response that drives generation while it is sent, as one JSON body or as server-sent events.
 
-    If it `may_be_refused` even now, a stream starts only with its first token.
+    `may_be_refused` says that the scheduler can still reject the request. A stream then holds back its
+    headers until the first token, so that the error gets its proper HTTP status.
     """
 
     def __init__(self, writer: Writer, parts: AsyncGenerator[list[Completion]], may_be_refused: bool) -> None:
@@ -96,23 +100,23 @@ class AnswerResponse(Response):
         self._writer, self._parts, self._may_be_refused = writer, parts, may_be_refused
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # The body has been read, so the only message left to receive is the client's leaving.
-        left = asyncio.ensure_future(receive())
+        # The body has been read, so the only message left to receive is the client's disconnect.
+        disconnect = asyncio.ensure_future(receive())
         answering = asyncio.create_task(self._answer(scope, receive, send))
-        left.add_done_callback(lambda _: answering.cancel())
+        disconnect.add_done_callback(lambda _: answering.cancel())
         try:
             await asyncio.wait([answering])
         finally:
-            left.cancel()  # which cancels the answer too, if it is still going
+            disconnect.cancel()  # Its callback also cancels the answer, if that is still running.
         if not answering.cancelled():
             answering.result()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with contextlib.aclosing(self._parts):
-            await anext(self._parts)  # It may find no room.
+            await anext(self._parts)  # This submits the requests, and raises if the queue is full.
             if not self._writer.stream:
                 parts = [part async for parts in self._parts for part in parts]
-                whole = await with_scores(_scores(parts), self._whole, parts)
+                whole = await with_scores(_logprob_count(parts), self._whole, parts)
                 return await whole(scope, receive, send)
             first = await anext(self._parts) if self._may_be_refused else []
             headers = [
@@ -130,20 +134,23 @@ class AnswerResponse(Response):
     def _whole(self, parts: list[Completion]) -> Response:
         return json_response(self._writer.whole(join_parts(parts)))
 
-    def _written(self, parts: list[Completion]) -> bytes:
-        return b"".join(self._framed(event) for part in parts for event in self._writer.events(part))
+    def _encode_parts(self, parts: list[Completion]) -> bytes:
+        return b"".join(self._encode_event(event) for part in parts for event in self._writer.events(part))
 
-    def _framed(self, event: Json) -> bytes:
+    def _encode_event(self, event: Json) -> bytes:
         data = b"data: %b\n\n" % json.encode(event)
         return b"event: %b\n%b" % (event["type"].encode(), data) if self._writer.named_events else data
 
     async def _events(self, first: list[Completion]) -> AsyncIterator[bytes]:
-        """Those that are ready together go in one write, which costs more than making an event."""
+        """Yield the stream's bytes.
+
+        Events that are ready together go out in one write, because a write costs more than making an event.
+        """
         try:
-            yield await with_scores(_scores(first), self._written, first)
+            yield await with_scores(_logprob_count(first), self._encode_parts, first)
             async for parts in self._parts:
-                yield await with_scores(_scores(parts), self._written, parts)
-            yield b"".join(map(self._framed, self._writer.closing()))
+                yield await with_scores(_logprob_count(parts), self._encode_parts, parts)
+            yield b"".join(map(self._encode_event, self._writer.closing()))
         except Exception as error:
-            log_if_unforeseen(error)
-            yield self._framed(self._writer.failure(error))
+            log_if_unexpected(error)
+            yield self._encode_event(self._writer.failure(error))

@@ -1,4 +1,8 @@
-"""Where other prompts will part from a conversation's. Caches that cannot resume everywhere need to know."""
+"""Predicts the lengths at which later prompts will diverge from a chat's prompt.
+
+A model with sliding-window or recurrent layers can resume only where the cache has kept a window or a state.
+These lengths, the boundaries, tell the cache where to keep one.
+"""
 
 import contextlib
 import itertools
@@ -8,23 +12,24 @@ from radixserve.cache import RadixKey
 from radixserve.errors import RequestError
 from radixserve.prefix import common_tokens
 from radixserve.server.text.chat import Chat
-from radixserve.server.text.conversation import Message
-from radixserve.server.text.places import STAND_IN, common_characters
+from radixserve.server.text.conversation import SYSTEM_ROLES, Message
+from radixserve.server.text.offsets import PLACEHOLDER, common_prefix_length
 from radixserve.server.text.tokenizer import Tokenizer
 
-MIN_TOKENS = 8  # Fewer are cheaper to compute than to keep a state for.
-NEARBY = 64  # characters on either side of a cut that could change the tokens at it
-_USER, _ASSISTANT = ({"role": role, "content": STAND_IN} for role in ("user", "assistant"))
+MIN_TOKENS = 8  # A shorter prefix is cheaper to recompute than to keep a state for.
+CUT_MARGIN = 64  # Only this many characters on either side of a cut can change the tokens at the cut.
+_USER, _ASSISTANT = ({"role": role, "content": PLACEHOLDER} for role in ("user", "assistant"))
 
 
-def _common(a: list[int], b: list[int]) -> int:
+def _common_length(a: list[int], b: list[int]) -> int:
     return common_tokens(bytes(RadixKey(a)), bytes(RadixKey(b)))
 
 
 def boundaries(tokenizer: Tokenizer, chat: Chat, text: str, ids: list[int]) -> list[int]:
-    """The `ids` shared with another chat on the same system prompt, and with this chat's next turn.
+    """Return how many of `ids` are shared with another chat on this system prompt, and with the next turn.
 
-    Only the template knows what it writes between messages, or drops from earlier turns, so it renders both.
+    `text` is the rendering of `chat`, and `ids` are its tokens. Only the template knows what it writes
+    between messages and what it drops from earlier turns, so both of the other prompts are rendered too.
     """
 
     def encode(part: str) -> list[int]:
@@ -36,13 +41,13 @@ def boundaries(tokenizer: Tokenizer, chat: Chat, text: str, ids: list[int]) -> l
 
     messages, lengths = chat.messages, []
     with contextlib.suppress(RequestError):
-        system = itertools.takewhile(lambda message: message["role"] in ("system", "developer"), messages)
-        lengths.append(_common(ids, encode(render(*system, _USER))))
+        system = itertools.takewhile(lambda message: message["role"] in SYSTEM_ROLES, messages)
+        lengths.append(_common_length(ids, encode(render(*system, _USER))))
     with contextlib.suppress(RequestError):
         later = render(*messages, *([] if chat.continue_final_message else [_ASSISTANT]), _USER)
-        cut = common_characters(text, later)
-        # Counted back from the end, so that a long history is not tokenized twice.
-        start = max(cut - NEARBY, 0)
+        cut = common_prefix_length(text, later)
+        # The length is counted back from the end, so that a long history is not tokenized twice.
+        start = max(cut - CUT_MARGIN, 0)
         tail = encode(text[start:])
-        lengths.append(len(ids) - len(tail) + _common(tail, encode(later[start : cut + NEARBY])))
+        lengths.append(len(ids) - len(tail) + _common_length(tail, encode(later[start : cut + CUT_MARGIN])))
     return [length for length in lengths if length >= MIN_TOKENS]

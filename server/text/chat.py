@@ -1,4 +1,4 @@
-"""A conversation to answer, as every protocol puts it."""
+"""A chat request in the one form that every protocol is translated to."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,29 +10,37 @@ MAX_TOOLS = 512
 MAX_NAME_LENGTH = 256
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
+ToolMode = Literal["auto", "none", "required"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Tool:
+    """A function that the model may call."""
+
     name: str
     description: str | None = None
     parameters: Mapping[str, Any] | None = None  # a JSON schema
-    strict: bool = False  # whether calls are held to it even where the model may choose
-    cache_control: Any = None
+    strict: bool = False  # If set, a grammar enforces `parameters` even when tool_choice is "auto".
+    cache_control: Any = None  # asks to pin the prompt up to the end of this tool
 
 
 @dataclass(frozen=True, kw_only=True)
 class Chat:
-    """`messages` are in OpenAI's chat shape, with an assistant's reasoning in `reasoning_content`."""
+    """A conversation to answer, with its tools and its options for the chat template.
+
+    `messages` are in OpenAI's chat format, with an assistant's reasoning in `reasoning_content`.
+    """
 
     messages: Any
     tools: Sequence[Tool] = ()
-    tool_choice: Literal["auto", "none", "required"] = "auto"
-    allowed_tools: Sequence[str] | None = None  # The prompt still shows all, so that it stays cached.
+    tool_choice: ToolMode = "auto"
+    # This limits which tools may be called. The prompt still lists every tool, so that it stays cached.
+    allowed_tools: Sequence[str] | None = None
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     add_generation_prompt: bool = True
-    continue_final_message: bool = False  # which overrides add_generation_prompt
+    continue_final_message: bool = False  # overrides add_generation_prompt
 
     def __post_init__(self) -> None:
         names = [tool.name for tool in self.tools]
@@ -44,13 +52,13 @@ class Chat:
             )
         if unknown := [name for name in self.allowed_tools or () if name not in names]:
             raise RequestError(f"tool_choice names {unknown[0]!r:.80}, which is not in tools.", "tool_choice")
-        if self.tool_choice == "required" and not self.callable:
+        if self.tool_choice == "required" and not self.callable_tools:
             raise RequestError("tool_choice requires a call, but there is no tool to call.", "tool_choice")
         if self.reasoning_effort not in (None, *EFFORTS):
             raise RequestError(f"reasoning_effort must be one of {', '.join(EFFORTS)}.", "reasoning_effort")
 
     @property
-    def callable(self) -> list[Tool]:
+    def callable_tools(self) -> list[Tool]:
         """The tools that this answer may call."""
         allowed = () if self.tool_choice == "none" else self.allowed_tools
         return [tool for tool in self.tools if allowed is None or tool.name in allowed]

@@ -1,4 +1,4 @@
-"""What a request gives back."""
+"""The results of a request: text, tokens, log-probabilities and parsed events."""
 
 from __future__ import annotations
 
@@ -9,33 +9,40 @@ from typing import Literal, NamedTuple
 
 from radixserve.scheduler.messages import FinishReason
 
+EventKind = Literal["reasoning", "text", "call", "arguments"]
+
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class TokenLogprob:
     """The model's own log-probability of a token, before temperature and filters.
 
-    It is None for the first token of a prompt. `top` has the likeliest tokens at that position.
+    `logprob` is None for the first token of a prompt. `top` has the likeliest tokens at that position.
     """
 
     token_id: int
-    utf8: bytes  # may be part of a character
+    utf8: bytes  # the token's bytes, which may be only part of a character
     logprob: float | None
-    offset: int  # characters of the answer's text before it
+    offset: int  # where the token starts in the answer's text, in characters
     top: tuple[TokenLogprob, ...] = ()
 
     @property
     def token(self) -> str:
+        """The token as text, with backslash escapes for bytes that are not valid UTF-8."""
         return self.utf8.decode(errors="backslashreplace")
 
 
 class Event(NamedTuple):
-    """A piece of a chat answer. A call has a tool's whole name, and the JSON of its arguments follows."""
+    """One parsed piece of a chat answer.
 
-    kind: Literal["reasoning", "text", "call", "arguments"]
+    A "call" event holds a tool's whole name. The "arguments" events after it hold pieces of the call's JSON.
+    """
+
+    kind: EventKind
     text: str
 
 
 def join_events(events: Iterable[Event]) -> list[Event]:
+    """Merge adjacent events of the same kind. Each call stays an event of its own."""
     joined: list[Event] = []
     for kind, run in itertools.groupby(events, lambda event: event.kind):
         texts = [event.text for event in run]
@@ -45,10 +52,11 @@ def join_events(events: Iterable[Event]) -> list[Event]:
 
 @dataclass(kw_only=True, slots=True)
 class Completion:
-    """An answer, or in a stream the part of it that is new. Only its last part has a `finish_reason`.
+    """A whole answer, or the new part of a streamed one. Only the last part has a `finish_reason`.
 
-    `index` counts through the prompts, and through the `n` answers to each. `token_ids` are the
-    generated tokens. `cached_tokens` of the `prompt_tokens` were not computed again.
+    `index` is the prompt's position times `n`, plus the answer's position among that prompt's `n` answers.
+    `token_ids` are the generated tokens. `cached_tokens` is how many of the `prompt_tokens` came from the
+    prefix cache.
     """
 
     index: int
@@ -58,32 +66,33 @@ class Completion:
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[TokenLogprob] | None = None
     finish_reason: FinishReason | None = None
-    # For the protocols alone: a chat's parsed text, in events that are never empty; how many of
-    # `token_ids` are reasoning; and the string or token that ended it.
+    # Only the HTTP protocols use the fields below. `events` is a chat's parsed text, and no event is empty.
+    # `reasoning_tokens` is how many of `token_ids` are reasoning. `matched_stop` is the stop string or stop
+    # token that ended the answer.
     events: list[Event] = field(default_factory=list, repr=False, compare=False)
     reasoning_tokens: int = field(default=0, repr=False, compare=False)
     matched_stop: str | int | None = field(default=None, repr=False, compare=False)
 
 
 def join_parts(parts: Iterable[Completion]) -> list[Completion]:
-    """Whole answers from the parts of a stream, in order of index."""
+    """Join the parts of a stream into whole answers, sorted by index."""
     by_index: dict[int, list[Completion]] = {}
     for part in parts:
         by_index.setdefault(part.index, []).append(part)
     return [
         Completion(
             index=index,
-            prompt_tokens=mine[-1].prompt_tokens,
-            cached_tokens=mine[-1].cached_tokens,
-            text="".join(part.text for part in mine),
-            token_ids=[token for part in mine for token in part.token_ids],
+            prompt_tokens=own_parts[-1].prompt_tokens,
+            cached_tokens=own_parts[-1].cached_tokens,
+            text="".join(part.text for part in own_parts),
+            token_ids=[token for part in own_parts for token in part.token_ids],
             logprobs=None
-            if mine[0].logprobs is None
-            else [lp for part in mine for lp in part.logprobs or ()],
-            finish_reason=mine[-1].finish_reason,
-            events=join_events(event for part in mine for event in part.events),
-            reasoning_tokens=sum(part.reasoning_tokens for part in mine),
-            matched_stop=mine[-1].matched_stop,
+            if own_parts[0].logprobs is None
+            else [lp for part in own_parts for lp in part.logprobs or ()],
+            finish_reason=own_parts[-1].finish_reason,
+            events=join_events(event for part in own_parts for event in part.events),
+            reasoning_tokens=sum(part.reasoning_tokens for part in own_parts),
+            matched_stop=own_parts[-1].matched_stop,
         )
-        for index, mine in sorted(by_index.items())
+        for index, own_parts in sorted(by_index.items())
     ]

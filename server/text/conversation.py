@@ -1,4 +1,4 @@
-"""Checks a conversation, and brings it to the form that chat templates expect."""
+"""Validates a chat's messages, and normalizes them to the form that chat templates expect."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -9,23 +9,27 @@ from radixserve.server.text.formats.values import dump
 
 Message = Mapping[str, Any]
 
-ROLES = ("system", "developer", "user", "assistant", "tool")
+SYSTEM_ROLES = ("system", "developer")
+ROLES = (*SYSTEM_ROLES, "user", "assistant", "tool")
 MAX_MESSAGES = 16_384
-MAX_CALLS = 512  # in a message
-# Clients and templates each use one of these.
+MAX_CALLS = 512  # tool calls in one message
+# Clients and templates disagree on the field for reasoning, so each of these is read and written.
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 UNSUPPORTED = ("audio", "function_call", "images")
 
 
-def plain_messages(messages: Any, developer_role: str) -> list[Message]:
-    """Each message with its content as one string, and without the fields that are null."""
+def normalize_messages(messages: Any, developer_role: str) -> list[Message]:
+    """Return copies of the messages, each with its content as one string and without null fields.
+
+    A message with the role "developer" gets `developer_role` instead.
+    """
     if not isinstance(messages, Sequence) or isinstance(messages, str) or not messages:
         raise RequestError("messages must be a list of at least one message.", "messages")
     if len(messages) > MAX_MESSAGES:
         raise RequestError(
             f"messages has {len(messages):,} entries, over {MAX_MESSAGES:,}. Drop some.", "messages"
         )
-    plain: list[Message] = []
+    normalized: list[Message] = []
     for i, message in enumerate(messages):
         if not isinstance(message, Mapping) or message.get("role") not in ROLES:
             raise RequestError(f"messages.{i}.role must be one of {', '.join(ROLES)}.", "messages")
@@ -39,35 +43,42 @@ def plain_messages(messages: Any, developer_role: str) -> list[Message]:
             given["tool_calls"] = _calls(calls, f"messages.{i}.tool_calls")
         if "reasoning_content" in given:
             given["reasoning_content"] = _text(given["reasoning_content"], f"messages.{i}.reasoning_content")
-        # Some servers' replies have objects under the other names, and clients send them back.
+        # Only strings count as reasoning. Some servers reply with an object under `reasoning` or `thinking`,
+        # and clients send that back.
         thoughts = [text for name in REASONING_FIELDS if isinstance(text := given.pop(name, None), str)]
-        given |= dict.fromkeys(REASONING_FIELDS, thoughts[0]) if thoughts else {}
+        if thoughts:
+            given |= dict.fromkeys(REASONING_FIELDS, thoughts[0])
         if not isinstance(given.get("tool_call_id", ""), str | int):
             raise RequestError(f"messages.{i}.tool_call_id must be a string.", "messages")
-        plain.append(
-            given | ({"tool_call_id": str(given["tool_call_id"])} if "tool_call_id" in given else {})
-        )
-    return plain
+        if "tool_call_id" in given:
+            given["tool_call_id"] = str(given["tool_call_id"])
+        normalized.append(given)
+    return normalized
 
 
-def _calls(calls: Any, place: str) -> list[Message]:
+def _calls(calls: Any, path: str) -> list[Message]:
+    """Normalize a message's tool calls. `path` names the field in error messages."""
     if not isinstance(calls, list | tuple) or len(calls) > MAX_CALLS:
-        raise RequestError(f"{place} must be a list of up to {MAX_CALLS} calls.", "messages")
-    plain: list[Message] = []
+        raise RequestError(f"{path} must be a list of up to {MAX_CALLS} calls.", "messages")
+    normalized: list[Message] = []
     for i, call in enumerate(calls):
         function = call.get("function") if isinstance(call, Mapping) else None
         if not (isinstance(function, Mapping) and isinstance(name := function.get("name"), str)):
-            raise RequestError(f"{place}.{i}.function must be an object with a name.", "messages")
-        arguments = _arguments(function.get("arguments"), f"{place}.{i}.function.arguments")
+            raise RequestError(f"{path}.{i}.function must be an object with a name.", "messages")
+        arguments = _arguments(function.get("arguments"), f"{path}.{i}.function.arguments")
         function = {"name": name, "arguments": arguments}
-        plain.append({"id": str(call.get("id") or ""), "type": "function", "function": function})
-    return plain
+        normalized.append({"id": str(call.get("id") or ""), "type": "function", "function": function})
+    return normalized
 
 
-def _arguments(given: Any, place: str) -> Mapping[str, Any]:
-    """Text that is no JSON object is not refused: a model wrote it, and the conversation must go on."""
+def _arguments(given: Any, path: str) -> Mapping[str, Any]:
+    """Parse a call's arguments into a mapping.
+
+    Text that is not a JSON object is wrapped instead of refused, because a model wrote it and the
+    conversation must be able to continue.
+    """
     if not isinstance(given, str | Mapping | None):
-        raise RequestError(f"{place} must be a string of JSON.", "messages")
+        raise RequestError(f"{path} must be a string of JSON.", "messages")
     try:
         arguments = json.loads(given.strip() or "{}") if isinstance(given, str) else dict(given or {})
         dump(arguments)
@@ -76,19 +87,19 @@ def _arguments(given: Any, place: str) -> Mapping[str, Any]:
     return arguments if isinstance(arguments, dict) else {"arguments": str(given)}
 
 
-def _text(content: Any, place: str) -> str:
+def _text(content: Any, path: str) -> str:
     if isinstance(content, str):
         return content
     if not isinstance(content, Sequence):
-        raise RequestError(f"{place} must be a string or a list of text parts.", "messages")
-    return "".join(_part(part, place) for part in content)
+        raise RequestError(f"{path} must be a string or a list of text parts.", "messages")
+    return "".join(_part(part, path) for part in content)
 
 
-def _part(part: Any, place: str) -> str:
+def _part(part: Any, path: str) -> str:
     kind = part.get("type") if isinstance(part, Mapping) else None
     if not isinstance(text := part.get(kind) if kind in ("text", "refusal") else part, str):
         raise RequestError(
-            f"{place} has a part of type {kind!r:.40}. Each needs the type 'text', and a text string.",
+            f"{path} has a part of type {kind!r:.40}. Each needs the type 'text', and a text string.",
             "messages",
         )
     return text

@@ -1,4 +1,4 @@
-"""Turns one request's tokens into text as they come."""
+"""Turns a request's generated tokens into text as they arrive."""
 
 import codecs
 from collections.abc import Iterator, Sequence
@@ -7,19 +7,20 @@ from radixserve.engine.step import TokenScore
 from radixserve.errors import RequestError, RequestFailed
 from radixserve.scheduler.messages import Generate, Output
 from radixserve.server.text.completion import Completion, Event, TokenLogprob
-from radixserve.server.text.formats.layout import Parser
+from radixserve.server.text.formats.answer import AnswerParser
 from radixserve.server.text.params import SamplingParams
-from radixserve.server.text.stops import EventStops, StopScanner
+from radixserve.server.text.stops import EventStopScanner, StopScanner
 from radixserve.server.text.tokenizer import Tokenizer
 
 Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class Generation:
-    """`echo` is the text to put before the answer, if the prompt is to be echoed.
+    """One scheduler request, with the incremental detokenizer, stop check and parser for its output.
 
-    In a `chat`, log-probabilities cover the message alone, without the EOS that ends it. Without a
-    `parser`, all of the message is text.
+    vLLM's counterpart is RequestState. `index` becomes the index of each Completion. `echo` is the text to
+    put before the answer, if the prompt is to be echoed. For a `chat`, log-probabilities cover only the
+    message, without the EOS that ends it. Without a `parser`, the whole message is plain text.
     """
 
     def __init__(
@@ -31,24 +32,29 @@ class Generation:
         *,
         echo: str | None,
         chat: bool,
-        parser: Parser | None = None,
+        parser: AnswerParser | None = None,
     ) -> None:
         self.request = request
         self._index, self._tokenizer, self._echo, self._chat = index, tokenizer, echo, chat
         self._utf8 = Utf8Decoder("replace")
-        # A stop string that names one of the parser's markers can be found only before the parser.
+        # The parser removes its markers, so a stop string that contains one is matched on the raw text. The
+        # other stop strings are matched on the parser's events.
         raw = [
             stop for stop in params.stops if not parser or any(m.rstrip(">") in stop for m in parser.markers)
         ]
         self._stops = StopScanner(raw, params.no_stop_trim)
-        self._parsed_stops = EventStops(
+        self._parsed_stops = EventStopScanner(
             [stop for stop in params.stops if stop not in raw], params.no_stop_trim
         )
         self._params, self._parser = params, parser
-        self._offset, self._prompt_unscored = len(echo or ""), request.score_prompt
+        self._offset, self._owes_prompt_logprobs = len(echo or ""), request.score_prompt
 
     def advance(self, output: Output) -> Completion:
-        """The answer's new part. If that finishes it and `output` did not, the request must be aborted."""
+        """Consume one output of the scheduler, and return the new part of the answer.
+
+        The part can be finished though `output` is not, as at a stop string. The caller must then abort the
+        request.
+        """
         if output.error:
             raise RequestFailed(output.error) if output.fault else RequestError(output.error)
         request, stops, parser = self.request, self._stops, self._parser
@@ -60,25 +66,27 @@ class Generation:
             part.text, self._echo = self._echo, None
             if parser:
                 part.events.append(Event("text", part.text))
-        if self._prompt_unscored:
-            self._prompt_unscored = False
+        if self._owes_prompt_logprobs:
+            self._owes_prompt_logprobs = False
             part.logprobs = list(self._prompt_logprobs(part.text, output.prompt_scores))
 
         stopped = False
         for i, token in enumerate(output.tokens):
             part.token_ids.append(token)
-            ends = token in request.stop_ids
-            if part.logprobs is not None and not (ends and self._chat):
+            is_stop_token = token in request.stop_ids
+            if part.logprobs is not None and not (is_stop_token and self._chat):
                 part.logprobs.append(self._logprob(token, output.scores[i], self._offset))
-            if ends:
+            if is_stop_token:
                 part.matched_stop = token
-            piece = self._piece(token) if not ends or self._params.no_stop_trim else ""
+            piece = self._token_text(token) if not is_stop_token or self._params.no_stop_trim else ""
             part.text += piece
             if parser:
                 was_reasoning = parser.reasoning
                 part.events += self._parse(parser, piece)
                 part.reasoning_tokens += was_reasoning or parser.reasoning
-            if stopped := stops.stopped or bool(parser and (parser.full or self._parsed_stops.stopped)):
+            if stopped := stops.stopped or bool(
+                parser and (parser.too_many_calls or self._parsed_stops.stopped)
+            ):
                 break
         part.finish_reason = "stop" if stopped else output.finish
         if part.finish_reason:
@@ -91,12 +99,12 @@ class Generation:
             part.events.append(Event("text", part.text))
         return part
 
-    def _parse(self, parser: Parser, text: str, last: bool = False) -> list[Event]:
+    def _parse(self, parser: AnswerParser, text: str, last: bool = False) -> list[Event]:
         events = parser.feed(text, last)
         return self._parsed_stops.feed_events(events, last) if self._parsed_stops.stops else events
 
-    def _piece(self, token: int) -> str:
-        """The text that `token` adds, as far as it is known to come before any stop."""
+    def _token_text(self, token: int) -> str:
+        """Return the text that `token` adds, less any text that may yet be part of a stop string."""
         if self._is_text(token):
             piece = self._utf8.decode(self._tokenizer.token_bytes(token))
             self._offset += len(piece)
@@ -104,19 +112,20 @@ class Generation:
         marker = self._tokenizer.token_bytes(token).decode()
         if not (self._parser and marker in self._parser.markers):
             return ""
-        # The client never sees it, so no stop string may match inside it.
+        # The client never sees a marker, so the marker bypasses the search for stop strings.
         return self._stops.release() + marker
 
     def _is_text(self, token: int) -> bool:
-        """A special token is left out, unless a stop string looks for it."""
+        """Whether `token` appears in the text. A skipped special token does if a stop string has it."""
         if token not in self._tokenizer.special_ids or not self._params.skip_special_tokens:
             return True
         spelling = self._tokenizer.token_bytes(token).decode()
         return any(spelling in stop for stop in self._stops.stops)
 
     def _prompt_logprobs(self, text: str, scores: Sequence[TokenScore]) -> Iterator[TokenLogprob]:
+        """Yield an entry for each scored prompt token, with its offset in the echoed `text`."""
         utf8, offset = Utf8Decoder("replace"), 0
-        # An abort may have cut the scores short.
+        # An abort may have cut the scores short, so the two lengths may differ.
         for token, score in zip(
             self.request.prompt[self.request.score_from :], [None, *scores], strict=False
         ):

@@ -1,4 +1,4 @@
-"""Turns prompts into requests that the scheduler can run, or refuses them."""
+"""Validates and tokenizes prompts, and turns them into requests for the scheduler."""
 
 import itertools
 import math
@@ -12,39 +12,55 @@ from radixserve.server.text import explain, pins
 from radixserve.server.text.boundaries import boundaries
 from radixserve.server.text.chat import Chat
 from radixserve.server.text.generation import Generation, Utf8Decoder
-from radixserve.server.text.grammar.answer import GrammarBuilder
+from radixserve.server.text.offsets import ChatOffsets
 from radixserve.server.text.params import MAX_CHOICES, SamplingParams
-from radixserve.server.text.places import Places
+from radixserve.server.text.structured_output import GrammarBuilder
 from radixserve.server.text.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int]
 
 # Below this, dividing logits by the temperature can overflow, and the result is greedy anyway.
 MIN_TEMPERATURE = 1e-5
-# Tokenizing takes a hundred times a text's size, so a longer text is first measured in slices.
+# Tokenizing needs memory of about a hundred times the text's size, so a longer text is first measured in
+# slices of this length.
 SLICE_CHARACTERS = 2**18
-MAX_CHARACTERS = 2**23  # to tokenize where the context is no limit
+MAX_CHARACTERS = 2**23  # for the routes that only tokenize, where the context sets no limit
 
 
-class Job(NamedTuple):
+class CompletionInput(NamedTuple):
+    """One prompt, as text or token ids, with its own sampling settings."""
+
     prompt: Any
     params: SamplingParams
-    score_from: int | None = None  # the first token to list log-probabilities for, with no echo
+    # This is SGLang's logprob_start_len: the first prompt token to list, without echoing the prompt.
+    score_from: int | None = None
 
 
-def _listed(value: Any) -> Any:
-    """A tuple, array or tensor as a list, and anything else as it is."""
+def _as_list(value: Any) -> Any:
+    """Convert a tuple, range, array or tensor to a list, and return anything else unchanged."""
     if hasattr(value, "tolist"):
         return value.tolist()
     return list(value) if isinstance(value, tuple | range) else value
 
 
 def _pins(whole: list[int], seconds: float | None, marked: dict[int, float]) -> dict[int, float]:
+    """Merge a request's pins into one map from prefix length to seconds.
+
+    `seconds` is the request's cache_ttl, which pins each length in `whole`. `marked` has the pins from
+    cache_control. Where both pin a length, the longer time wins.
+    """
     longer = {length: max(float(seconds), marked.get(length, 0)) for length in whole} if seconds else {}
     return {length: kept for length, kept in (marked | longer).items() if length}
 
 
 class Intake:
+    """The input processor: turns each prompt or chat into Generations, or raises RequestError.
+
+    vLLM's counterpart is InputProcessor, and SGLang's is the first half of TokenizerManager.
+    `max_request_tokens` limits the sum of `Generate.weight` over one call. `ids` numbers every message to the
+    scheduler.
+    """
+
     def __init__(self, tokenizer: Tokenizer, model: Ready, max_request_tokens: float = math.inf) -> None:
         self._max_request_tokens = max_request_tokens
         self.tokenizer, self._vocab = tokenizer, model.vocab
@@ -56,7 +72,7 @@ class Intake:
             holder, remedy = "pool", ", or raise --max-total-tokens or --mem-fraction-static"
         elif model.context < model.native_context:
             remedy = ", or raise --context-length"
-        self._limit = (
+        self._limit_message = (
             f"the {holder} holds {self.context:,} tokens, the answer included. Shorten the request{remedy}"
         )
         self._grammars = GrammarBuilder(tokenizer.added_ids)
@@ -65,22 +81,25 @@ class Intake:
     def completions(
         self, prompt: Prompt | Sequence[Prompt], params: SamplingParams, stream: bool
     ) -> list[Generation]:
-        """For one prompt or many, each text or token ids."""
-        given: Any = _listed(prompt)
+        """Prepare one prompt or a list of prompts, each text or token ids, all with the same settings."""
+        given: Any = _as_list(prompt)
         if not isinstance(given, str | list) or given == []:
             raise RequestError(
                 "prompt must be text, token ids, or a list of either, and not empty.", "prompt"
             )
-        many = isinstance(given, list) and isinstance(_listed(given[0]), str | list)
-        return self.each_completion([Job(each, params) for each in (given if many else [given])], stream)
+        many = isinstance(given, list) and isinstance(_as_list(given[0]), str | list)
+        return self.completion_batch(
+            [CompletionInput(each, params) for each in (given if many else [given])], stream
+        )
 
-    def each_completion(self, jobs: Sequence[Job], stream: bool) -> list[Generation]:
+    def completion_batch(self, jobs: Sequence[CompletionInput], stream: bool) -> list[Generation]:
+        """Prepare prompts that each have their own settings. Returns `n` Generations for each prompt."""
         generations, total, checked, grammar = list[Generation](), 0, None, None
         for prompt, params, score_from in jobs:
             if not generations or params != checked:
                 self._check_params(params)
                 checked, grammar = params, self._grammars.completion(params)
-            ids = self._token_ids(_listed(prompt), "prompt")
+            ids = self._token_ids(_as_list(prompt), "prompt")
             if (score_from or 0) > len(ids):
                 raise RequestError(
                     f"logprob_start_len is past the prompt's {len(ids):,} tokens.", "logprob_start_len"
@@ -100,28 +119,31 @@ class Intake:
     def chats(
         self, chats: Sequence[Chat], params: SamplingParams, stream: bool, *, parse: bool = False
     ) -> list[Generation]:
-        """With `parse`, reasoning and tool calls are told apart in each part's events."""
+        """Prepare `n` Generations for each chat. With `parse`, they separate reasoning and tool calls."""
         template, generations, total = self.tokenizer.template, list[Generation](), 0
         self._check_params(params)
         for chat in chats:
             text = template.render(chat)
             ids = self._token_ids(text, "messages")
-            layout = template.layout(chat, text)
+            answer_format = template.answer_format(chat, text)
             requests = self._requests(ids, params, stream, "messages")
-            grammar = self._grammars.chat(chat, layout, params)
-            first = next(requests)  # It computes the prompt for the other choices.
+            grammar = self._grammars.chat(chat, answer_format, params)
+            # The first choice computes the prompt for the others, so only it gets boundaries and pins.
+            first = next(requests)
             if self._wants_boundaries:
                 first.boundaries = boundaries(self.tokenizer, chat, text, ids)
+            # Pinning the whole prompt means pinning every length at which a later prompt may resume.
             whole = [*first.boundaries, len(ids) - 1]
             first.pins = _pins(
-                whole, params.cache_ttl, pins.marked(Places(self.tokenizer, chat, text), whole)
+                whole, params.cache_ttl, pins.marked_prefixes(ChatOffsets(self.tokenizer, chat, text), whole)
             )
             for request in itertools.chain([first], requests):
-                parser = layout.parser(chat) if parse else None
+                parser = answer_format.parser(chat) if parse else None
                 request.grammar = grammar
                 self._check_weight(total := total + request.weight, "messages")
-                # As with a stop string, only we can see a call too many, and end the request there.
-                request.stream |= bool(parser and chat.callable and not chat.parallel_tool_calls)
+                # Only the front end can see that a second tool call has begun and end the request there. So
+                # it needs each token as it comes, as it does for a stop string.
+                request.stream |= bool(parser and chat.callable_tools and not chat.parallel_tool_calls)
                 echo = text if params.echo else None
                 generations.append(
                     Generation(
@@ -130,26 +152,31 @@ class Intake:
                 )
         return generations
 
-    def located(self, prompt: Chat | Prompt) -> explain.Prompt:
-        """The tokens that a request would send, and where each ends in its text."""
+    def tokenize_with_offsets(self, prompt: Chat | Prompt) -> explain.TokenizedPrompt:
+        """Return the tokens that a request would send, and where each ends in the prompt's text."""
         if isinstance(prompt, Chat):
-            places = Places(self.tokenizer, prompt, text := self.tokenizer.template.render(prompt))
-            return explain.Prompt(self._token_ids(text, "messages"), text, places.token_ends, places)
+            offsets = ChatOffsets(self.tokenizer, prompt, text := self.tokenizer.template.render(prompt))
+            return explain.TokenizedPrompt(
+                self._token_ids(text, "messages"), text, offsets.token_ends, offsets
+            )
         if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
             if len(prompt) > 1:
                 raise RequestError("Only one prompt can be explained at a time.", "prompt")
             prompt = prompt[0]
         ids = self._token_ids(prompt, "prompt")
         if isinstance(prompt, str):
-            return explain.Prompt(ids, prompt, self.tokenizer.token_ends(prompt, add_special_tokens=True))
+            return explain.TokenizedPrompt(
+                ids, prompt, self.tokenizer.token_ends(prompt, add_special_tokens=True)
+            )
         pieces = list(map(Utf8Decoder("replace").decode, map(self.tokenizer.token_bytes, ids)))
-        return explain.Prompt(ids, "".join(pieces), list(itertools.accumulate(map(len, pieces))))
+        return explain.TokenizedPrompt(ids, "".join(pieces), list(itertools.accumulate(map(len, pieces))))
 
     def chat_tokens(self, chat: Chat) -> list[int]:
-        """The prompt that `chats` would send, even if it is too long for the context."""
+        """Return the tokens that `chats` would send, even if they are too many for the context."""
         return self.tokens([self.tokenizer.template.render(chat)], "messages", add_special_tokens=False)[0]
 
     def tokens(self, texts: Sequence[str], field: str, *, add_special_tokens: bool) -> list[list[int]]:
+        """Tokenize texts with no regard for the context. `field` names them in error messages."""
         if sum(map(len, texts)) > MAX_CHARACTERS or len(texts) > MAX_CHOICES:
             raise RequestError(
                 f"{field} has over {MAX_CHARACTERS:,} characters or {MAX_CHOICES:,} texts. Split it.", field
@@ -173,7 +200,7 @@ class Intake:
     def _requests(
         self, ids: list[int], params: SamplingParams, stream: bool, field: str
     ) -> Iterator[Generate]:
-        """One for each choice."""
+        """Return one scheduler request for each of the `n` choices."""
         max_tokens = self._max_tokens(len(ids), params.max_tokens, field)
         return (self._request(ids, max_tokens, params, choice, stream) for choice in range(params.n))
 
@@ -205,7 +232,7 @@ class Intake:
 
     def _token_ids(self, prompt: Any, field: str) -> list[int]:
         if isinstance(prompt, str):
-            self._refuse_huge(prompt, field)
+            self._refuse_oversized(prompt, field)
             # A chat template writes its own special tokens, so the tokenizer must not add them again.
             prompt = self.tokenizer.encode(prompt, add_special_tokens=field == "prompt")
         if not isinstance(prompt, list):
@@ -216,21 +243,25 @@ class Intake:
         return list(prompt)
 
     def check_ids(self, tokens: Iterable[Any], field: str) -> None:
+        """Raise RequestError, naming `field`, unless every token is an id in the vocabulary."""
         for token in tokens:
             if type(token) is not int or not 0 <= token < self._vocab:
                 raise RequestError(
                     f"Token ids must be integers from 0 to {self._vocab - 1:,}, not {token!r:.40}.", field
                 )
 
-    def _refuse_huge(self, text: str, field: str) -> None:
+    def _refuse_oversized(self, text: str, field: str) -> None:
+        """Refuse a text that is far too long for the context, without tokenizing all of it at once."""
         tokens = 0
         for end in range(SLICE_CHARACTERS, len(text), SLICE_CHARACTERS):
             tokens += len(self.tokenizer.encode(text[end - SLICE_CHARACTERS : end], add_special_tokens=False))
-            if tokens > 2 * self.context:  # Cuts add a few tokens, never this many.
+            if tokens > 2 * self.context:  # Slicing adds a few tokens, but never doubles their number.
                 raise self._too_long(f"The prompt has {len(text):,} characters", field)
 
     def _max_tokens(self, prompt: int, asked: int | None, field: str) -> int:
+        """Return how many tokens may follow a prompt of this length, or raise if they do not fit."""
         room = self.context - prompt
+        # The answer needs room for one token, unless max_tokens is 0.
         if room < (asked != 0):
             raise self._too_long(f"The prompt has {prompt:,} tokens", field)
         if asked is not None and asked > room:
@@ -240,7 +271,7 @@ class Intake:
         return room if asked is None else asked
 
     def _too_long(self, problem: str, field: str) -> RequestError:
-        return RequestError(f"{problem}, but {self._limit}.", field, "context_length_exceeded")
+        return RequestError(f"{problem}, but {self._limit_message}.", field, "context_length_exceeded")
 
     def _text(self, prompt: Prompt, ids: list[int]) -> str:
         if isinstance(prompt, str):

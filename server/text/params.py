@@ -1,4 +1,4 @@
-"""How a caller wants text generated."""
+"""The sampling settings of a request, and their limits."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -18,17 +18,32 @@ MAX_BIASES = 2**14
 MAX_GRAMMAR_LENGTH = 2**16
 MAX_PIN_SECONDS = 86_400
 CONSTRAINTS = ("json_schema", "regex", "ebnf")
+# The type and the inclusive bounds of each numeric field. A field whose default is None may also be None.
+RANGES: dict[str, tuple[type, float, float]] = {
+    "temperature": (Real, 0, 100),
+    "top_p": (Real, 0, 1),
+    "min_p": (Real, 0, 1),
+    "top_k": (Integral, -1, math.inf),
+    "n": (Integral, 1, MAX_CHOICES),
+    "seed": (Integral, -math.inf, math.inf),
+    "max_tokens": (Integral, 0, math.inf),
+    "logprobs": (Integral, 0, MAX_LOGPROBS),
+    "cache_ttl": (Real, 0, MAX_PIN_SECONDS),
+    "presence_penalty": (Real, -2, 2),
+    "frequency_penalty": (Real, -2, 2),
+    "repetition_penalty": (Real, 0.01, 100),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """Raises ValueError for a value out of range.
+    """How to generate an answer. Raises ValueError for a value out of range.
 
-    `top_k` of 0 or -1 keeps every token. `max_tokens` of None fills the context. `logprobs` is the
-    number of alternatives to report beside each token. `echo` puts the prompt, and its
-    log-probabilities, before the answer. Requests share a cache only if their `cache_salt` is equal.
-    `cache_ttl` pins the prompt for so many seconds. One of `json_schema`, `regex` and `ebnf` may
-    constrain the answer.
+    A `top_k` of 0 or -1 keeps every token. A `max_tokens` of None generates until the context is full.
+    `logprobs` is the number of alternatives to report beside each token. `echo` puts the prompt, and its
+    log-probabilities, before the answer. Requests share cached prefixes only if their `cache_salt` is equal.
+    `cache_ttl` pins the prompt in the cache for that many seconds. At most one of `json_schema`, `regex` and
+    `ebnf` may constrain the answer.
     """
 
     temperature: float = 1.0
@@ -57,21 +72,11 @@ class SamplingParams:
     cache_ttl: float | None = None
 
     def __post_init__(self) -> None:
-        _check("temperature", self.temperature, Real, 0, 100)
-        _check("top_p", self.top_p, Real, 0, 1)
-        _check("min_p", self.min_p, Real, 0, 1)
-        _check("top_k", self.top_k, Integral, -1, math.inf)
-        _check("n", self.n, Integral, 1, MAX_CHOICES)
-        for name, low, high in (
-            ("seed", -math.inf, math.inf),
-            ("max_tokens", 0, math.inf),
-            ("logprobs", 0, MAX_LOGPROBS),
-        ):
-            if (value := getattr(self, name)) is not None:
-                _check(name, value, Integral, low, high)
-        if self.cache_ttl is not None:
-            _check("cache_ttl", self.cache_ttl, Real, 0, MAX_PIN_SECONDS)
-        self._check_shaping()
+        for name, (kind, low, high) in RANGES.items():
+            value, optional = getattr(self, name), getattr(SamplingParams, name) is None
+            if value is not None or not optional:
+                _check(name, value, kind, low, high)
+        self._check_token_settings()
         self._check_constraint()
         stops = self.stops if isinstance(self.stop, Sequence | None) else [self.stop]
         if len(stops) > MAX_STOPS or not all(isinstance(s, str) and len(s) <= MAX_STOP_LENGTH for s in stops):
@@ -83,17 +88,9 @@ class SamplingParams:
                 f"cache_salt takes a string of up to {MAX_SALT_LENGTH:,} characters.", "cache_salt"
             )
 
-    def _check_shaping(self) -> None:
-        _check("presence_penalty", self.presence_penalty, Real, -2, 2)
-        _check("frequency_penalty", self.frequency_penalty, Real, -2, 2)
-        _check("repetition_penalty", self.repetition_penalty, Real, 0.01, 100)
-        _check(
-            "min_tokens",
-            self.min_tokens,
-            Integral,
-            0,
-            math.inf if self.max_tokens is None else self.max_tokens,
-        )
+    def _check_token_settings(self) -> None:
+        most_tokens = math.inf if self.max_tokens is None else self.max_tokens
+        _check("min_tokens", self.min_tokens, Integral, 0, most_tokens)
         if not isinstance(self.logit_bias, Mapping | None) or len(self.logit_bias or ()) > MAX_BIASES:
             raise RequestError(f"logit_bias maps up to {MAX_BIASES:,} token ids to numbers.", "logit_bias")
         for bias in (self.logit_bias or {}).values():
@@ -113,7 +110,7 @@ class SamplingParams:
 
     @property
     def constraint(self) -> str | None:
-        """The name of the field that constrains the answer."""
+        """The name of the field that constrains the answer, or None if no field does."""
         return next((name for name in CONSTRAINTS if getattr(self, name) is not None), None)
 
     @property
@@ -123,8 +120,7 @@ class SamplingParams:
 
 
 def _check(name: str, value: Any, kind: type, low: float, high: float) -> None:
-    fits = isinstance(value, kind) and not isinstance(value, bool)
-    if not fits:
+    if not isinstance(value, kind) or isinstance(value, bool):
         wanted = "an integer" if kind is Integral else "a number"
         raise RequestError(f"{name} must be {wanted}, not {value!r}.", name)
     if not low <= value <= high:

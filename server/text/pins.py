@@ -1,4 +1,8 @@
-"""Which prefixes of a prompt its request asks to keep, and for how long."""
+"""Works out which prefixes of a prompt the request asks to pin, and for how long.
+
+A pinned prefix is kept from eviction until its time runs out. A mark is a `cache_control` field on a tool, a
+message or a part of a message. It pins the prompt up to that point.
+"""
 
 import contextlib
 import re
@@ -8,16 +12,16 @@ from typing import Any
 
 from radixserve.errors import RequestError
 from radixserve.server.text.chat import Chat
+from radixserve.server.text.offsets import ChatOffsets
 from radixserve.server.text.params import MAX_PIN_SECONDS
-from radixserve.server.text.places import Places
 
 DEFAULT_SECONDS = 300
-MAX_MARKS = 8  # the last so many count
+MAX_MARKS = 8  # If a chat has more marks, only the last ones count.
 _UNITS = {"s": 1, "m": 60, "h": 3600}
 
 
-def control_seconds(control: Any) -> float | None:
-    """Of Anthropic's `cache_control`."""
+def cache_control_seconds(control: Any) -> float | None:
+    """Return the seconds that Anthropic's `cache_control` asks for, or None if it is absent."""
     if control is None:
         return None
     ttl = control.get("ttl") if isinstance(control, Mapping) else ""
@@ -32,35 +36,42 @@ def control_seconds(control: Any) -> float | None:
 
 
 def retention_seconds(retention: str | None) -> float | None:
-    """Of OpenAI's `prompt_cache_retention`."""
+    """Return the seconds that OpenAI's `prompt_cache_retention` asks for, or None if it is absent."""
     known = {None: None, "in_memory": DEFAULT_SECONDS, "in-memory": DEFAULT_SECONDS, "24h": MAX_PIN_SECONDS}
     if retention not in known:
         raise RequestError("prompt_cache_retention must be in_memory or 24h.", "prompt_cache_retention")
     return known[retention]
 
 
-def marked(places: Places, whole: list[int]) -> dict[int, float]:
-    """Lengths and seconds. A mark at the chat's end pins the lengths that stand for the `whole` prompt."""
+def marked_prefixes(offsets: ChatOffsets, whole: list[int]) -> dict[int, float]:
+    """Map the length in tokens of each marked prefix to the seconds for which to pin it.
+
+    A mark at the very end of the chat pins the whole prompt, which means each length in `whole`.
+    """
     pins: dict[int, float] = {}
-    for message, at, seconds in list(_marks(places.chat))[-MAX_MARKS:]:
-        with contextlib.suppress(RequestError):  # The template refuses the stand-in.
-            cut = places.after_tool(at or 0) if message is None else places.after(message, at)
-            for length in whole if cut == len(places.text) else [bisect_right(places.token_ends, cut)]:
+    for message, at, seconds in list(_marks(offsets.chat))[-MAX_MARKS:]:
+        with contextlib.suppress(RequestError):  # The template may refuse the placeholder.
+            cut = offsets.tool_end(at or 0) if message is None else offsets.prefix_end(message, at)
+            for length in whole if cut == len(offsets.text) else [bisect_right(offsets.token_ends, cut)]:
                 pins[length] = max(seconds, pins.get(length, 0))
     return pins
 
 
 def _marks(chat: Chat) -> Iterator[tuple[int | None, int | None, float]]:
-    """A message and an offset in its text, which is None for its end; or no message, and a tool."""
+    """Yield each mark of the chat, in prompt order.
+
+    A mark on a tool is (None, the tool's index, seconds). A mark in a message is (the message's index, an
+    offset in its text, seconds), where an offset of None means the end of the message.
+    """
     for i, tool in enumerate(chat.tools):
-        if seconds := control_seconds(tool.cache_control):
+        if seconds := cache_control_seconds(tool.cache_control):
             yield None, i, seconds
     for i, message in enumerate(chat.messages):
         content, offset = message.get("content"), 0
         parts = content if isinstance(content, list | tuple) else ()
         for number, part in enumerate(parts, 1):
             offset += len(part if isinstance(part, str) else part[part["type"]])
-            if isinstance(part, Mapping) and (seconds := control_seconds(part.get("cache_control"))):
+            if isinstance(part, Mapping) and (seconds := cache_control_seconds(part.get("cache_control"))):
                 yield i, offset if number < len(parts) else None, seconds
-        if seconds := control_seconds(message.get("cache_control")):
+        if seconds := cache_control_seconds(message.get("cache_control")):
             yield i, None, seconds

@@ -1,4 +1,7 @@
-"""Rewrites what a chat template would refuse or silently drop into what it can show."""
+"""Rewrites messages that a chat template would refuse, or silently drop, into messages that it can render.
+
+`Template` finds out what its chat template lacks, and applies only the rewrites that make up for that.
+"""
 
 import itertools
 import json
@@ -7,10 +10,9 @@ from dataclasses import replace
 from typing import Any
 
 from radixserve.server.text.chat import Tool
-from radixserve.server.text.conversation import Message
-from radixserve.server.text.formats.base import CallFormat
+from radixserve.server.text.conversation import SYSTEM_ROLES, Message
+from radixserve.server.text.formats.base import ToolCallFormat
 
-SYSTEM_ROLES = ("system", "developer")
 TOOLS_PROMPT = """\
 You can call these functions:
 {tools}
@@ -21,15 +23,22 @@ To call one, write:
 Its result comes back between <tool_response> tags. If you need no function, just answer."""
 
 
-def one_system_message(messages: list[Message]) -> list[Message]:
-    """Those at the start become one. A later one becomes the user's, so that the prefix stays cached."""
+def merge_system_messages(messages: list[Message]) -> list[Message]:
+    """For templates that render only one system message: merge the leading ones.
+
+    A later system message becomes user text instead of moving to the front, so that the prefix stays cached.
+    """
     first = list(itertools.takewhile(lambda message: message["role"] in SYSTEM_ROLES, messages))
-    rest = _as_user(messages[len(first) :], SYSTEM_ROLES, "\n\n")
+    rest = _merge_into_user(messages[len(first) :], SYSTEM_ROLES, "\n\n")
     return [_joined(first, first[0]["role"], "\n\n"), *rest] if first else rest
 
 
-def in_turns(messages: list[Message]) -> list[Message]:
-    """A speaker's plain messages in a row become one, and the user speaks first."""
+def alternate_roles(messages: list[Message]) -> list[Message]:
+    """For templates that need roles to alternate: merge consecutive messages of one role.
+
+    Tool calls and tool results are not merged. If the assistant speaks first, an empty user message is put
+    before it.
+    """
     result: list[Message] = []
     for (role, calls), group in itertools.groupby(messages, lambda m: (m["role"], "tool_calls" in m)):
         if role == "assistant" and all(each["role"] in SYSTEM_ROLES for each in result[-1:]):
@@ -39,7 +48,10 @@ def in_turns(messages: list[Message]) -> list[Message]:
     return result
 
 
-def tools_in_system_prompt(messages: list[Message], tools: Sequence[Any], calls: CallFormat) -> list[Message]:
+def tools_in_system_prompt(
+    messages: list[Message], tools: Sequence[Any], calls: ToolCallFormat
+) -> list[Message]:
+    """For templates that do not list tools: describe them, and their format, in the system prompt."""
     prompt = TOOLS_PROMPT.format(
         tools="\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools),
         example=calls.write("function_name", {"argument_name": "value"}),
@@ -49,7 +61,9 @@ def tools_in_system_prompt(messages: list[Message], tools: Sequence[Any], calls:
     return [{**messages[0], "content": f"{messages[0]['content']}\n\n{prompt}"}, *messages[1:]]
 
 
-def calls_as_text(messages: list[Message], calls: CallFormat) -> list[Message]:
+def calls_as_text(messages: list[Message], calls: ToolCallFormat) -> list[Message]:
+    """For templates that do not render calls: write them as assistant text, and results as user text."""
+
     def written(message: Message) -> Message:
         if message["role"] == "tool":
             return {"role": "tool", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
@@ -59,11 +73,14 @@ def calls_as_text(messages: list[Message], calls: CallFormat) -> list[Message]:
         rest = {name: value for name, value in message.items() if name != "tool_calls"}
         return {**rest, "content": calls.separator.join(filter(None, texts))}
 
-    return _as_user(list(map(written, messages)), ("tool",), "\n")
+    return _merge_into_user(list(map(written, messages)), ("tool",), "\n")
 
 
-def one_call_a_message(messages: list[Message]) -> list[Message]:
-    """Each call is followed by its own result, since such templates tell results apart by order alone."""
+def split_parallel_calls(messages: list[Message]) -> list[Message]:
+    """For templates that render one call per message: give each call a message of its own.
+
+    Each call is followed by its result, because such templates match results to calls by order alone.
+    """
     split: list[Message] = []
     waiting: dict[Any, Message] = {}
     for message in messages:
@@ -83,7 +100,11 @@ def one_call_a_message(messages: list[Message]) -> list[Message]:
 
 
 def text_as_analysis(messages: list[Message]) -> list[Message]:
-    """Beside a call, gpt-oss's template shows text or reasoning, both as analysis, and refuses the two."""
+    """For gpt-oss: move the text of a message that has both a call and reasoning into the reasoning.
+
+    Beside a call, the template renders either text or reasoning on the analysis channel, and refuses a
+    message that has both.
+    """
     return [
         {**message, "content": "", "thinking": f"{message['thinking']}\n\n{message['content']}"}
         if "tool_calls" in message and message["content"] and message.get("thinking")
@@ -92,10 +113,14 @@ def text_as_analysis(messages: list[Message]) -> list[Message]:
     ]
 
 
-def printable(tool: Tool) -> Tool:
-    """gpt-oss's template takes it that there is a description, and that a choice's default is a string."""
+def harmony_tool(tool: Tool) -> Tool:
+    """For gpt-oss: adapt a tool to its template.
 
-    def spelled(schema: Any) -> Any:
+    The template assumes that a tool has a description, and that the default of an enum or a oneOf is a
+    string.
+    """
+
+    def with_string_default(schema: Any) -> Any:
         choice = isinstance(schema, Mapping) and (schema.get("enum") or schema.get("oneOf"))
         if choice and not isinstance(schema.get("default", ""), str):
             return {**schema, "default": json.dumps(schema["default"])}
@@ -103,12 +128,12 @@ def printable(tool: Tool) -> Tool:
 
     parameters = dict(tool.parameters or {})
     if isinstance(known := parameters.get("properties"), Mapping):
-        parameters["properties"] = {name: spelled(schema) for name, schema in known.items()}
+        parameters["properties"] = {name: with_string_default(schema) for name, schema in known.items()}
     return replace(tool, description=tool.description or "", parameters=parameters)
 
 
-def _as_user(messages: list[Message], roles: Sequence[str], separator: str) -> list[Message]:
-    """Messages of `roles` join the user's beside them: some templates insist that speakers take turns."""
+def _merge_into_user(messages: list[Message], roles: Sequence[str], separator: str) -> list[Message]:
+    """Turn messages of `roles` into user text, merged with adjacent user messages so that roles alternate."""
     result: list[Message] = []
     for _, group in itertools.groupby(messages, lambda message: message["role"] in ("user", *roles)):
         run = list(group)

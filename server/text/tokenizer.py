@@ -1,4 +1,4 @@
-"""Text to tokens, tokens to bytes, and conversations to text."""
+"""Wraps the model's tokenizer and its chat template."""
 
 import functools
 import inspect
@@ -11,14 +11,18 @@ from radixserve.errors import RequestError, load_errors
 from radixserve.models.tokenizer import load_tokenizer
 from radixserve.server.text.template import Template
 
-# Byte-level BPE spells printable bytes as themselves, and the others, in order, from U+0100 on.
+# Byte-level BPE writes each printable byte as itself, and the other bytes, in order, as the characters from
+# U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _OTHERS = [byte for byte in range(0x100) if byte not in _PRINTABLE]
-_UNSPELL = {0x100 + i: byte for i, byte in enumerate(_OTHERS)}
+_CHARACTER_TO_BYTE = {0x100 + i: byte for i, byte in enumerate(_OTHERS)}
+# SentencePiece writes a fallback byte as <0xNN>.
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 class Tokenizer:
+    """Encodes text, and gives each token's raw bytes for incremental detokenizing. Holds the `template`."""
+
     def __init__(
         self,
         folder: Path,
@@ -59,12 +63,12 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise RequestError(f"The prompt is not valid Unicode: {error}.", "prompt") from error
-        # Unlike encode, this lets other threads run.
+        # Unlike the backend's encode, encode_batch_fast releases the GIL.
         ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return ids
 
     def token_ends(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        """The offset after each token that `encode` gives."""
+        """Return the offset in `text` after each token that `encode` gives."""
         offsets = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)[0].offsets
         return list(itertools.accumulate((end for _, end in offsets), max))
 
@@ -73,11 +77,11 @@ class Tokenizer:
         return text
 
     def _token_bytes(self, token_id: int) -> bytes:
-        """A token may be part of a character. Ids that only pad the model's vocabulary are empty."""
+        """Return a token's bytes, which may be part of a character. A padding id of the model has none."""
         piece: str = self._backend.id_to_token(token_id) or ""
         if token_id in self._added:
             return piece.encode()
         if self._byte_level:
-            return piece.translate(_UNSPELL).encode("latin-1", "replace")
+            return piece.translate(_CHARACTER_TO_BYTE).encode("latin-1", "replace")
         byte = _BYTE_PIECE.fullmatch(piece)
         return bytes.fromhex(byte[1]) if byte else piece.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()

@@ -1,4 +1,8 @@
-"""Anthropic's Messages API."""
+"""Anthropic's Messages API.
+
+`bodies` validates a request and turns it into a Chat, using `blocks` to convert its content blocks. `replies`
+writes the answer back as content blocks.
+"""
 
 from fastapi import FastAPI, Response
 

@@ -1,4 +1,4 @@
-"""Brings Anthropic's messages, which are lists of blocks, to chat messages."""
+"""Converts Anthropic's messages, which are lists of content blocks, to OpenAI-style chat messages."""
 
 import itertools
 import json
@@ -9,41 +9,43 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import model_validator
 from pydantic_core import PydanticCustomError
 
-from radixserve.server.api.bodies import Fields, Many, by_type, text_as
+from radixserve.server.api.bodies import Fields, Many, string_shorthand, tagged_union
 from radixserve.server.api.transport import Json
 
-# Claude Code opens its system prompt with this line. It differs in each request, so nothing after it
-# would ever be found in the cache.
+# Claude Code opens its system prompt with this line. The line differs in each request, so it is removed:
+# otherwise nothing after it would ever hit the cache.
 BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
 
 
-class Markable(Fields):
+class Cacheable(Fields):
+    """A block that can carry `cache_control`, which pins the prompt up to that block."""
+
     cache_control: Any = None
 
 
-class Text(Markable):
+class Text(Cacheable):
     text: str
 
 
-Texts = Annotated[Many[Annotated[Text, by_type(text=Text)]], text_as("text", type="text")]
+Texts = Annotated[Many[Annotated[Text, tagged_union(text=Text)]], string_shorthand("text", type="text")]
 
 
-class Thinking(Markable):
-    thinking: str = ""  # A redacted block has none.
+class Thinking(Cacheable):
+    thinking: str = ""  # A redacted_thinking block has no text.
 
 
-class ToolUse(Markable):
+class ToolUse(Cacheable):
     id: str
     name: str
     input: dict[str, Any]
 
     def call(self) -> Json:
-        # Spaced as models write it, so that the cache has these tokens.
+        # The JSON is spaced as models write it, so that its tokens hit the cache.
         function = {"name": self.name, "arguments": json.dumps(self.input, ensure_ascii=False)}
         return {"id": self.id, "type": "function", "function": function}
 
 
-class ToolResult(Markable):
+class ToolResult(Cacheable):
     tool_use_id: str
     content: Texts = []
     is_error: bool = False
@@ -53,16 +55,17 @@ class ToolResult(Markable):
         # Templates have no flag for a failure, so the text must say it.
         flag = "Error: " if self.is_error or self.status == "failed" else ""
         content = _content([[Text(text=flag), *self.content]])
-        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": content} | _mark([self])
+        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": content} | _cache_control([self])
 
 
 Block = Annotated[
     Text | Thinking | ToolUse | ToolResult,
-    by_type(
+    tagged_union(
         text=Text, thinking=Thinking, redacted_thinking=Thinking, tool_use=ToolUse, tool_result=ToolResult
     ),
 ]
-OWNERS = {
+# Each of these blocks has a type name, and one role that may send it. Any role may send text.
+BLOCK_ROLES = {
     Thinking: ("thinking", "assistant"),
     ToolUse: ("tool_use", "assistant"),
     ToolResult: ("tool_result", "user"),
@@ -71,12 +74,12 @@ OWNERS = {
 
 class Message(Fields):
     role: Literal["user", "assistant", "system"]
-    content: Annotated[Many[Block], text_as("text", type="text")]
+    content: Annotated[Many[Block], string_shorthand("text", type="text")]
 
     @model_validator(mode="after")
     def _blocks_fit_the_role(self) -> Self:
         for block in self.content:
-            kind, role = OWNERS.get(type(block), ("text", self.role))
+            kind, role = BLOCK_ROLES.get(type(block), ("text", self.role))
             if role != self.role:
                 raise PydanticCustomError(
                     "role", "A {kind} block needs the role {role}", {"kind": kind, "role": role}
@@ -85,11 +88,12 @@ class Message(Fields):
 
 
 def chat_messages(system: Sequence[Text], messages: Sequence[Message]) -> list[Json]:
+    """Convert a request's system prompt and messages to chat messages."""
     prompt = [block.model_copy(update={"text": BILLING_LINE.sub("", block.text)}) for block in system]
     chat: list[Json] = []
     if _text(prompt):
         messages = [Message.model_construct(role="system", content=prompt), *messages]
-    # Messages of one role in a row are one turn.
+    # Consecutive messages of one role form one turn.
     for role, run in itertools.groupby(messages, lambda message: message.role):
         contents = [message.content for message in run]
         chat += _turn(role, contents)
@@ -97,11 +101,12 @@ def chat_messages(system: Sequence[Text], messages: Sequence[Message]) -> list[J
 
 
 def _turn(role: str, contents: Sequence[Sequence[Block]]) -> Iterator[Json]:
+    """Yield one turn's chat messages: one for each tool result, and then one for all the other blocks."""
     blocks = [block for content in contents for block in content]
     results = [block.message() for block in blocks if isinstance(block, ToolResult)]
     yield from results
     turn: Json = {"role": role, "content": _content(contents)}
-    turn |= _mark(block for block in blocks if isinstance(block, Thinking | ToolUse))
+    turn |= _cache_control(block for block in blocks if isinstance(block, Thinking | ToolUse))
     if reasoning := "".join(block.thinking for block in blocks if isinstance(block, Thinking)):
         turn["reasoning_content"] = reasoning
     if calls := [block.call() for block in blocks if isinstance(block, ToolUse)]:
@@ -111,18 +116,19 @@ def _turn(role: str, contents: Sequence[Sequence[Block]]) -> Iterator[Json]:
 
 
 def _content(contents: Sequence[Sequence[Block]]) -> str | list[Json]:
-    """Messages' text as paragraphs. It stays in parts only where one has a mark."""
+    """Join the messages' texts as paragraphs. The result is a list of parts if any has `cache_control`."""
     texts: list[Text] = []
     for content in filter(_text, contents):
         texts += [Text(text="\n\n")] * bool(texts) + [block for block in content if isinstance(block, Text)]
     return (
-        [{"type": "text", "text": text.text} | _mark([text]) for text in texts]
-        if _mark(texts)
+        [{"type": "text", "text": text.text} | _cache_control([text]) for text in texts]
+        if _cache_control(texts)
         else _text(texts)
     )
 
 
-def _mark(blocks: Iterable[Markable]) -> Json:
+def _cache_control(blocks: Iterable[Cacheable]) -> Json:
+    """Return the last `cache_control` among the blocks, as a field to merge into a message or a part."""
     marks = [block.cache_control for block in blocks if block.cache_control is not None]
     return {"cache_control": marks[-1]} if marks else {}
 

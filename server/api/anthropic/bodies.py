@@ -1,4 +1,4 @@
-"""The bodies of requests for a message, and for a count of its tokens."""
+"""The request bodies of /v1/messages and /v1/messages/count_tokens."""
 
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -6,12 +6,13 @@ from pydantic import Field
 
 from radixserve.errors import RequestError
 from radixserve.server.api.anthropic.blocks import Message, Texts, chat_messages
-from radixserve.server.api.bodies import Fields, Many, PinFields, by_type
+from radixserve.server.api.bodies import Fields, Many, PinFields, sampling_settings, tagged_union
 from radixserve.server.text.chat import MAX_TOOLS, Chat, Tool
 from radixserve.server.text.conversation import MAX_MESSAGES
 from radixserve.server.text.params import MAX_STOP_LENGTH, MAX_STOPS
 
-# Templates take an effort, not a budget of tokens. These are the least budgets for each.
+# Templates take a reasoning effort, not a budget of tokens. These are the smallest budgets that count as
+# medium and as high.
 MEDIUM_BUDGET, HIGH_BUDGET = 4096, 16_384
 
 
@@ -60,7 +61,9 @@ class PromptBody(Fields):
     model: str | None = None
     system: Texts = []
     messages: Many[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
-    tools: Many[Annotated[CustomTool, by_type("custom", custom=CustomTool)]] = Field([], max_length=MAX_TOOLS)
+    tools: Many[Annotated[CustomTool, tagged_union("custom", custom=CustomTool)]] = Field(
+        [], max_length=MAX_TOOLS
+    )
     tool_choice: ToolChoice = ToolChoice()
     thinking: ThinkingOptions | None = None
     output_config: OutputOptions = OutputOptions()
@@ -68,7 +71,10 @@ class PromptBody(Fields):
 
     @property
     def effort(self) -> str | None:
-        """Unless it is asked for there is no thinking: apps read the answer from the first block."""
+        """The reasoning effort.
+
+        Thinking is off unless the request asks for it, because apps read the answer from the first block.
+        """
         if self.thinking is None:
             return self.output_config.effort or "none"
         if self.thinking.type == "disabled":
@@ -80,6 +86,7 @@ class PromptBody(Fields):
         if named and choice.name is None:
             raise RequestError("tool_choice.name is missing.", "tool_choice")
         messages = chat_messages(self.system, self.messages)
+        # A final assistant message is a prefill, which the answer continues.
         prefill = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
         if prefill and not messages[-1]["content"]:
             messages, prefill = messages[:-1], False
@@ -116,9 +123,8 @@ class MessageBody(PromptBody, PinFields):
     cache_salt: str | None = None
 
     def params(self) -> dict[str, Any]:
-        alike = ("max_tokens", "temperature", "top_p", "top_k", "seed", "cache_salt")
         form = self.output_config.format or self.output_format
-        return {name: getattr(self, name) for name in alike} | {
+        return sampling_settings(self) | {
             "cache_ttl": self.cache_ttl(),
             "stop": self.stop_sequences,
             "json_schema": form.schema_ if form else None,

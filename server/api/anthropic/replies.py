@@ -1,4 +1,4 @@
-"""Writes answers and errors in Anthropic's shapes."""
+"""Writes answers and errors in Anthropic's format."""
 
 from collections.abc import Iterator
 
@@ -16,7 +16,7 @@ ERROR_TYPES = {
     429: "rate_limit_error",
     503: "overloaded_error",
 }
-# For each kind of event, the type of its delta and the field that holds its text.
+# Each kind of Event maps to the type of its delta, and the delta's field for the text.
 DELTAS = {
     "text": ("text_delta", "text"),
     "reasoning": ("thinking_delta", "thinking"),
@@ -27,9 +27,11 @@ SIGNATURE = "unsigned"
 
 
 def error_json(error: Exception) -> Json:
+    """Return the body of an error in Anthropic's format, with fields under Anthropic's names."""
     status, message = status_and_message(error)
     if isinstance(error, RequestError) and error.code == "context_length_exceeded":
-        # There are no codes, so agents look for these words, and then compact or ask for less.
+        # Anthropic's errors have no codes. Agents look for these exact words, and then compact the
+        # conversation or ask for fewer tokens.
         cause = (
             "input length and `max_tokens` exceed context limit"
             if "max_tokens asks" in message
@@ -45,20 +47,22 @@ def error_json(error: Exception) -> Json:
 
 
 class MessageWriter(Writer):
+    """Writes one answer as a message of content blocks."""
+
     named_events = True
 
     def __init__(self, body: MessageBody, model: str) -> None:
         super().__init__(body.stream)
         self._head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": model}
-        self._thinks = body.effort != "none"
-        self._begun = False
-        self._blocks: list[str] = []  # the kind of event that began each
+        self._shows_thinking = body.effort != "none"
+        self._started = False
+        self._blocks: list[str] = []  # for each content block so far, the kind of Event that began it
         self._output_tokens = self._thinking_tokens = 0
 
     def whole(self, answers: list[Completion]) -> Json:
         (answer,) = answers
         content: list[Json] = []
-        for kind, text in join_events(self._take(answer)):
+        for kind, text in join_events(self._count_and_filter(answer)):
             if kind == "arguments":
                 content[-1]["input"] = _tool_input(text)
             else:
@@ -72,11 +76,11 @@ class MessageWriter(Writer):
         return error_json(error)
 
     def _events(self, part: Completion) -> Iterator[Json]:
-        if not self._begun:
-            self._begun = True
+        if not self._started:
+            self._started = True
             empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
             yield {"type": "message_start", "message": {**self._head, **empty, "usage": self._usage(part)}}
-        for kind, text in self._take(part):
+        for kind, text in self._count_and_filter(part):
             if kind == "call" or (kind != "arguments" and self._blocks[-1:] != [kind]):
                 yield from self._stop_block()
                 block = self._begin_block(kind, text if kind == "call" else "")
@@ -89,11 +93,14 @@ class MessageWriter(Writer):
             yield {"type": "message_delta", "delta": self._ending(part), "usage": self._usage(part)}
             yield {"type": "message_stop"}
 
-    def _take(self, part: Completion) -> list[Event]:
-        """Counts its tokens, and gives the events to show. Some models think even when told not to."""
+    def _count_and_filter(self, part: Completion) -> list[Event]:
+        """Add the part's tokens to the usage, and return the events that the client should see.
+
+        Some models think even when told not to. That reasoning is hidden.
+        """
         self._output_tokens += len(part.token_ids)
         self._thinking_tokens += part.reasoning_tokens
-        return [event for event in part.events if self._thinks or event.kind != "reasoning"]
+        return [event for event in part.events if self._shows_thinking or event.kind != "reasoning"]
 
     def _begin_block(self, kind: str, text: str) -> Json:
         self._blocks.append(kind)
@@ -132,7 +139,7 @@ class MessageWriter(Writer):
 
 
 def _tool_input(arguments: str) -> Json:
-    """Of a call that was cut short, the complete values: what the SDKs make of its stream."""
+    """Parse a call's arguments. A truncated call keeps its complete values, as in the SDKs' streams."""
     try:
         value = from_json(arguments, allow_partial=True)
     except ValueError:

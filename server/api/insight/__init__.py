@@ -1,4 +1,8 @@
-"""The routes that show what the cache and the scheduler are doing."""
+"""The observability routes: /metrics, /dashboard and /cache/explain.
+
+Each asks the scheduler process for its state. `metrics` formats the reply for Prometheus, and dashboard.html
+polls it as JSON. /cache/explain first tokenizes the prompt, and `text.explain` words the result.
+"""
 
 import asyncio
 import time
@@ -15,14 +19,14 @@ from radixserve.server.api.service import Service
 from radixserve.server.api.transport import json_response
 from radixserve.server.text.explain import explain
 
-# The page may run its own script and talk to this server, and nothing else.
-POLICY = "default-src 'unsafe-inline'; connect-src 'self'; img-src data:"
+# The dashboard may run its own script and talk to this server, and nothing else.
+CONTENT_SECURITY_POLICY = "default-src 'unsafe-inline'; connect-src 'self'; img-src data:"
 
 
 class ExplainBody(ChatBody):
     messages: Any = None
     prompt: Any = None
-    logprobs: Any = None  # Chats and completions spell it differently.
+    logprobs: Any = None  # Chats give a boolean and completions give a number, so any value is accepted.
 
 
 def add_routes(app: FastAPI, service: Service) -> None:
@@ -35,7 +39,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
             raise RequestError("Give either messages or prompt.", "messages")
         salt = service.params(cache_salt=body.cache_salt).cache_salt
         prompt = await asyncio.to_thread(
-            intake.located, body.prompt if body.messages is None else body.chat()
+            intake.tokenize_with_offsets, body.prompt if body.messages is None else body.chat()
         )
         found = await link.ask(Explain(next(intake.ids), prompt.ids[:-1], salt), Explained)
         return json_response(await asyncio.to_thread(explain, prompt, found))
@@ -48,7 +52,9 @@ def add_routes(app: FastAPI, service: Service) -> None:
 
     @app.get("/dashboard")
     async def dashboard() -> Response:
-        return Response(page, media_type="text/html", headers={"content-security-policy": POLICY})
+        return Response(
+            page, media_type="text/html", headers={"content-security-policy": CONTENT_SECURITY_POLICY}
+        )
 
     @app.get("/dashboard/data")
     async def dashboard_data() -> Response:

@@ -1,4 +1,4 @@
-"""A snapshot of the scheduler, for Prometheus."""
+"""Renders a snapshot of the scheduler in Prometheus's text format."""
 
 from collections.abc import Iterator, Mapping
 from itertools import accumulate
@@ -13,6 +13,7 @@ from radixserve.scheduler.stats import BOUNDS
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 PREFIX = "radixserve_"
 HTTP_ERRORS = "http_errors_total", "Replies with an error's status"
+# Each of these tables maps a metric's name to its help text.
 COUNTS = {
     "prompt_tokens": "Tokens in the prompts of admitted requests",
     "computed_tokens": "Prompt tokens computed",
@@ -42,6 +43,7 @@ TIERS = {
 
 
 def _labelled(name: str, help: str, label: str, values: Mapping[str, float]) -> Metric:
+    """Build a metric with one sample for each value of `label`. A name ending in _total is a counter."""
     kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
     family = kind(PREFIX + name, help, labels=[label])
     for key, value in values.items():
@@ -49,12 +51,12 @@ def _labelled(name: str, help: str, label: str, values: Mapping[str, float]) -> 
     return family
 
 
-class _Figures(Collector):
+class _SnapshotCollector(Collector):
     def __init__(self, snapshot: Snapshot, restarts: int, errors: Mapping[str, int]) -> None:
-        self._now, self._restarts, self._errors = snapshot, restarts, errors
+        self._snapshot, self._restarts, self._errors = snapshot, restarts, errors
 
     def collect(self) -> Iterator[Metric]:
-        now = self._now
+        now = self._snapshot
         yield CounterMetricFamily(f"{PREFIX}restarts", "Schedulers that replaced another", self._restarts)
         yield _labelled(*HTTP_ERRORS, "status", self._errors)
         yield _labelled(
@@ -70,7 +72,7 @@ class _Figures(Collector):
             histogram = now.latencies[name]
             buckets = list(zip([*map(str, BOUNDS), "+Inf"], accumulate(histogram.counts), strict=True))
             yield HistogramMetricFamily(f"{PREFIX}{name}_seconds", help, buckets, histogram.seconds)
-        # Each table is in the order of its record's fields.
+        # POOLS and TIERS list their metrics in the order of the fields of a pool's and a tier's record.
         for label, table, records in (("pool", POOLS, now.pools), ("tier", TIERS, now.tiers)):
             for i, (name, help) in enumerate(table.items()):
                 yield _labelled(name, help, label, {key: record[i] for key, record in records.items()})
@@ -79,4 +81,4 @@ class _Figures(Collector):
 
 
 def render(snapshot: Snapshot, restarts: int, errors: Mapping[str, int]) -> bytes:
-    return generate_latest(_Figures(snapshot, restarts, errors))
+    return generate_latest(_SnapshotCollector(snapshot, restarts, errors))

@@ -1,4 +1,8 @@
-"""OpenAI's chat and completions routes."""
+"""OpenAI's chat completions, completions and models routes.
+
+`bodies` validates a request and turns it into a prompt or a Chat, with sampling settings. `replies` writes
+the answers back as choices.
+"""
 
 import time
 

@@ -1,15 +1,17 @@
-"""The bodies of chat and completions requests."""
+"""The request bodies of /v1/chat/completions and /v1/completions."""
 
 from typing import Any, ClassVar, Literal
 
 from pydantic import Field, StrictBool
 
 from radixserve.errors import RequestError
-from radixserve.server.api.bodies import Fields, Many, PinFields, SamplingFields
-from radixserve.server.text.chat import Chat, Tool
+from radixserve.server.api.bodies import Fields, Many, PinFields, SamplingFields, sampling_settings
+from radixserve.server.text.chat import Chat, Tool, ToolMode
+from radixserve.server.text.conversation import ROLES
 from radixserve.server.text.params import MAX_CHOICES, MAX_LOGPROBS
 
-# These only describe. Intake says what is wrong with a value better than a union of types would.
+# These schemas are only for /openapi.json. Intake validates the values, with clearer errors than a pydantic
+# union would give.
 _TEXT, _IDS = {"type": "string"}, {"type": "array", "items": {"type": "integer", "minimum": 0}}
 PROMPT: dict[str, Any] = {"anyOf": [_TEXT, _IDS, {"type": "array", "items": {"anyOf": [_TEXT, _IDS]}}]}
 MESSAGES: dict[str, Any] = {
@@ -18,7 +20,7 @@ MESSAGES: dict[str, Any] = {
         "type": "object",
         "required": ["role"],
         "properties": {
-            "role": {"enum": ["system", "developer", "user", "assistant", "tool"]},
+            "role": {"enum": list(ROLES)},
             "content": {"type": ["string", "array", "null"]},
             "tool_calls": {"type": "array", "items": {"type": "object"}},
             "tool_call_id": _TEXT,
@@ -41,15 +43,16 @@ class ResponseFormat(NamedSchema):
     json_schema: NamedSchema = NamedSchema.model_validate({})
 
     def constraint(self) -> dict[str, Any] | None:
+        """Return the JSON schema that the answer must fit, or None for plain text."""
         if self.type == "json_object":
-            return self.schema_ or {"type": "object"}  # llama.cpp's clients put one here
+            return self.schema_ or {"type": "object"}  # llama.cpp's clients put a schema here.
         if self.type == "json_schema" and self.json_schema.schema_ is None:
             raise RequestError("response_format.json_schema.schema is missing.", "response_format")
         return self.json_schema.schema_ if self.type == "json_schema" else None
 
 
 class Body(SamplingFields, PinFields):
-    """What both routes take."""
+    """The fields that chat completions and completions share."""
 
     UNSUPPORTED: ClassVar = SamplingFields.UNSUPPORTED | {
         "best_of": (1,),
@@ -77,14 +80,10 @@ class Body(SamplingFields, PinFields):
 
     def _params(self, default_max_tokens: int | None, logprobs: int | None) -> dict[str, Any]:
         limits = (self.max_completion_tokens, self.max_tokens, default_max_tokens)
-        params = self.sampling() | {
-            "seed": self.seed,
+        params = sampling_settings(self) | {
             "max_tokens": next((limit for limit in limits if limit is not None), None),
-            "min_tokens": self.min_tokens,
             "no_stop_trim": self.no_stop_trim or self.include_stop_str_in_output,
             "logprobs": logprobs,
-            "echo": self.echo,
-            "cache_salt": self.cache_salt,
             "cache_ttl": self.cache_ttl(),
         }
         if self.response_format and (schema := self.response_format.constraint()) is not None:
@@ -154,7 +153,7 @@ class ChatBody(Body):
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
     tools: Many[FunctionTool] = []
-    tool_choice: Literal["auto", "none", "required"] | ToolChoice = "auto"
+    tool_choice: ToolMode | ToolChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
     reasoning: Reasoning = Reasoning()

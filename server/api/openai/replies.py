@@ -1,4 +1,4 @@
-"""Writes answers in OpenAI's shapes."""
+"""Writes answers in the formats of OpenAI's completions and chat completions."""
 
 import time
 from abc import abstractmethod
@@ -9,6 +9,8 @@ from radixserve.server.text.completion import Completion, TokenLogprob
 
 
 class ChoicesWriter(Writer):
+    """The part that both formats share: a list of choices, and the usage summed over them."""
+
     id_prefix: str
     whole_object: str
     chunk_object: str
@@ -23,14 +25,18 @@ class ChoicesWriter(Writer):
             "model": model,
             **({"usage": None} if self._options.include_usage else {}),
         }
-        self._prompts: dict[int, Completion] = {}  # A prompt counts once for its n answers.
+        # The usage counts each prompt once, though it has n answers. This has the latest part of each
+        # prompt's first answer.
+        self._prompts: dict[int, Completion] = {}
         self._completion_tokens = self._reasoning_tokens = 0
 
     @abstractmethod
-    def _content(self, part: Completion) -> Json: ...
+    def _content(self, part: Completion) -> Json:
+        """Return the fields of a choice that hold the part's text."""
 
     @abstractmethod
-    def _logprobs(self, entries: list[TokenLogprob]) -> Json: ...
+    def _logprobs(self, entries: list[TokenLogprob]) -> Json:
+        """Return a choice's `logprobs` object."""
 
     def whole(self, answers: list[Completion]) -> Json:
         return {**self._head, "choices": list(map(self._choice, answers)), "usage": self._totals()}
@@ -45,6 +51,7 @@ class ChoicesWriter(Writer):
         return [{**self._head, "choices": [], "usage": self._totals()}] if self._options.include_usage else []
 
     def _choice(self, part: Completion) -> Json:
+        """Format a part as a choice, and add its tokens to the usage."""
         self._completion_tokens += len(part.token_ids)
         self._reasoning_tokens += part.reasoning_tokens
         if part.index % self._n == 0:
@@ -80,7 +87,7 @@ class CompletionWriter(ChoicesWriter):
         return {
             "tokens": [entry.token for entry in entries],
             "token_logprobs": [entry.logprob for entry in entries],
-            # As OpenAI does, this has the chosen token too.
+            # As in OpenAI's replies, the alternatives include the sampled token.
             "top_logprobs": [
                 None if e.logprob is None else {other.token: other.logprob for other in (*e.top, e)}
                 for e in entries
@@ -94,12 +101,13 @@ class ChatWriter(ChoicesWriter):
 
     def __init__(self, body: Body, model: str) -> None:
         super().__init__(body, model)
-        self._calls: dict[int, int] = {}  # so far, for each choice that has begun
+        self._calls: dict[int, int] = {}  # the number of tool calls so far, for each choice that has begun
 
     def events(self, part: Completion) -> list[Json]:
         if part.index in self._calls:
             return super().events(part)
-        # A choice opens with its role alone: OpenAI's client counts twice what a later choice opens with.
+        # A choice's first chunk has only its role. For any choice but the first, OpenAI's client would count
+        # the content of that chunk twice.
         opening = Completion(
             index=part.index, prompt_tokens=part.prompt_tokens, cached_tokens=part.cached_tokens
         )
@@ -133,7 +141,13 @@ class ChatWriter(ChoicesWriter):
         return {"delta" if self.stream else "message": message, **called}
 
     def _logprobs(self, entries: list[TokenLogprob]) -> Json:
-        def plain(entry: TokenLogprob) -> Json:
-            return {"token": entry.token, "logprob": entry.logprob, "bytes": list(entry.utf8)}
+        return {"content": [logprob_json(entry) for entry in entries]}
 
-        return {"content": [{**plain(e), "top_logprobs": [plain(other) for other in e.top]} for e in entries]}
+
+def logprob_json(entry: TokenLogprob) -> Json:
+    """Format a token's log-probability and its alternatives, for the chat and Responses APIs."""
+
+    def plain(each: TokenLogprob) -> Json:
+        return {"token": each.token, "logprob": each.logprob, "bytes": list(each.utf8)}
+
+    return {**plain(entry), "top_logprobs": [plain(other) for other in entry.top]}

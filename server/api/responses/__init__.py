@@ -1,4 +1,8 @@
-"""OpenAI's Responses API, without stored state."""
+"""OpenAI's Responses API, without stored state.
+
+`bodies` validates a request and turns it into a Chat, using `items` to convert its input items. `replies`
+writes the answer back as the items of `output`, and `logprobs` picks the log-probabilities for their text.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -16,7 +20,7 @@ FIELD_NAMES = {"messages": "input", "json_schema": "text.format", "reasoning_eff
 
 @contextlib.contextmanager
 def _own_field_names() -> Iterator[None]:
-    """The shared code names a field at fault as chat does."""
+    """Rename the field at fault in a RequestError from its chat completions name to its Responses name."""
     try:
         yield
     except RequestError as error:

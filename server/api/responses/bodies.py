@@ -1,17 +1,23 @@
-"""The body of a request for a response."""
+"""The request body of /v1/responses."""
 
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, field_validator
 
 from radixserve.errors import RequestError
-from radixserve.server.api.bodies import Fields, Many, PinFields, SamplingFields, by_type, text_as
+from radixserve.server.api.bodies import (
+    Fields,
+    Many,
+    PinFields,
+    SamplingFields,
+    sampling_settings,
+    string_shorthand,
+    tagged_union,
+)
 from radixserve.server.api.responses.items import Item, chat_messages, full_name
-from radixserve.server.text.chat import EFFORTS, MAX_NAME_LENGTH, MAX_TOOLS, Chat, Tool
+from radixserve.server.text.chat import EFFORTS, MAX_NAME_LENGTH, MAX_TOOLS, Chat, Tool, ToolMode
 from radixserve.server.text.conversation import MAX_MESSAGES
 from radixserve.server.text.params import MAX_LOGPROBS
-
-Mode = Literal["auto", "none", "required"]
 
 
 class Function(Fields):
@@ -26,7 +32,9 @@ class Namespace(Fields):
     type: Literal["namespace"]
     name: str = Field(max_length=MAX_NAME_LENGTH)
     description: str = ""
-    tools: Many[Annotated[Function, by_type("function", function=Function)]] = Field(max_length=MAX_TOOLS)
+    tools: Many[Annotated[Function, tagged_union("function", function=Function)]] = Field(
+        max_length=MAX_TOOLS
+    )
 
 
 class NamedTool(Fields):
@@ -38,7 +46,7 @@ class NamedTool(Fields):
 class AllowedTools(Fields):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"]
-    tools: Many[Annotated[NamedTool, by_type(function=NamedTool)]] = Field(max_length=MAX_TOOLS)
+    tools: Many[Annotated[NamedTool, tagged_union(function=NamedTool)]] = Field(max_length=MAX_TOOLS)
 
 
 class PlainFormat(Fields):
@@ -55,10 +63,11 @@ class SchemaFormat(Fields):
 class TextOptions(Fields):
     format: Annotated[
         PlainFormat | SchemaFormat,
-        by_type(text=PlainFormat, json_object=PlainFormat, json_schema=SchemaFormat),
+        tagged_union(text=PlainFormat, json_object=PlainFormat, json_schema=SchemaFormat),
     ] = PlainFormat()
 
     def constraint(self) -> dict[str, Any] | None:
+        """Return the JSON schema that the answer must fit, or None for plain text."""
         if isinstance(self.format, SchemaFormat):
             return self.format.schema_
         return {"type": "object"} if self.format.type == "json_object" else None
@@ -86,19 +95,22 @@ class ResponseBody(SamplingFields, PinFields):
         "min_tokens": (0,),
         "n": (1,),
         **dict.fromkeys(["conversation", "previous_response_id", "prompt", "moderation"], ()),
-        **dict.fromkeys(["json_schema", "response_format"], ()),  # text.format is for that
+        **dict.fromkeys(["json_schema", "response_format"], ()),  # This API has text.format instead.
     }
 
     model: str | None = None
-    input: Annotated[Many[Item], Field(max_length=MAX_MESSAGES), text_as("content", role="user")] = []
+    input: Annotated[
+        Many[Item], Field(max_length=MAX_MESSAGES), string_shorthand("content", role="user")
+    ] = []
     instructions: str | None = None
     stream: bool = False
     max_output_tokens: int | None = Field(None, ge=0)
-    tools: Many[Annotated[Function | Namespace, by_type(function=Function, namespace=Namespace)]] = Field(
-        [], max_length=MAX_TOOLS
+    tools: Many[Annotated[Function | Namespace, tagged_union(function=Function, namespace=Namespace)]] = (
+        Field([], max_length=MAX_TOOLS)
     )
     tool_choice: Annotated[
-        Mode | NamedTool | AllowedTools, by_type(or_text=True, function=NamedTool, allowed_tools=AllowedTools)
+        ToolMode | NamedTool | AllowedTools,
+        tagged_union(or_text=True, function=NamedTool, allowed_tools=AllowedTools),
     ] = "auto"
     parallel_tool_calls: bool = True
     reasoning: ReasoningOptions = ReasoningOptions()
@@ -113,17 +125,15 @@ class ResponseBody(SamplingFields, PinFields):
 
     def params(self) -> dict[str, Any]:
         scored = self.top_logprobs or "message.output_text.logprobs" in self.include
-        return self.sampling() | {
+        return sampling_settings(self) | {
             "max_tokens": self.max_output_tokens,
             "logprobs": self.top_logprobs if scored else None,
             "json_schema": self.text.constraint(),
-            "seed": self.seed,
-            "cache_salt": self.cache_salt,
             "cache_ttl": self.cache_ttl(),
         }
 
     def functions(self) -> list[tuple[str | None, Function]]:
-        """Each with its namespace."""
+        """List every function tool with the name of its namespace, or with None if it has no namespace."""
         found: list[tuple[str | None, Function]] = []
         for tool in self.tools:
             found += (

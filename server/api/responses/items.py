@@ -1,14 +1,14 @@
-"""Brings a response's input items to chat messages."""
+"""Converts the input items of the Responses API to chat messages."""
 
 from collections.abc import Iterable
 from typing import Annotated, Literal
 
-from radixserve.server.api.bodies import Fields, Many, by_type, text_as
+from radixserve.server.api.bodies import Fields, Many, string_shorthand, tagged_union
 from radixserve.server.api.transport import Json
 
 
 def full_name(namespace: str | None, name: str) -> str:
-    """Templates know no namespaces, so the model sees one as the start of a tool's name."""
+    """Return the name that the model sees. Templates have no namespaces, so the namespace is a prefix."""
     return f"{namespace}__{name}" if namespace else name
 
 
@@ -24,8 +24,8 @@ class Refusal(Fields):
         return self.refusal
 
 
-Part = Annotated[Text | Refusal, by_type(input_text=Text, output_text=Text, text=Text, refusal=Refusal)]
-Content = Annotated[Many[Part], text_as("text", type="input_text")]
+Part = Annotated[Text | Refusal, tagged_union(input_text=Text, output_text=Text, text=Text, refusal=Refusal)]
+Content = Annotated[Many[Part], string_shorthand("text", type="input_text")]
 
 
 def _joined(parts: Iterable[Text | Refusal]) -> str:
@@ -60,7 +60,7 @@ class CallOutput(Fields):
 
 Item = Annotated[
     Message | Reasoning | Call | CallOutput,
-    by_type(
+    tagged_union(
         "message", message=Message, reasoning=Reasoning, function_call=Call, function_call_output=CallOutput
     ),
 ]
@@ -83,7 +83,11 @@ def _role(item: Item) -> str:
 
 
 def _same_answer(last: Item, item: Item) -> bool:
-    """One answer is many items, though never two messages in a row. As one turn, the cache has it."""
+    """Whether `item` belongs to the same assistant answer as `last`, the item before it.
+
+    One answer can be several items, but never two messages in a row. Its items must become one chat message
+    again, so that the prompt repeats the generated tokens and hits the cache.
+    """
     both_messages = isinstance(last, Message) and isinstance(item, Message)
     return _role(last) == _role(item) == "assistant" and not both_messages
 

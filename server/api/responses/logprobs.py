@@ -2,22 +2,28 @@
 
 from collections import deque
 
+from radixserve.server.api.openai.replies import logprob_json
 from radixserve.server.api.transport import Json
 from radixserve.server.text.completion import Completion, TokenLogprob
 
 
 class TextLogprobs:
-    """The answer's tokens also spell reasoning, calls, and the markers and spaces between them."""
+    """Matches an answer's log-probabilities to the text of its messages.
+
+    The answer's tokens also cover reasoning, tool calls, and the markers and spaces between them. Those
+    tokens are skipped.
+    """
 
     def __init__(self) -> None:
         self._waiting: deque[TokenLogprob] = deque()
-        self._uncovered = 0  # bytes of text whose tokens have not been taken
+        self._uncovered = 0  # bytes of text that the tokens taken so far do not cover
 
     def add(self, part: Completion) -> None:
+        """Queue the part's log-probabilities, except for those of its reasoning."""
         self._waiting += (part.logprobs or [])[part.reasoning_tokens :]
 
     def seek(self, opening: str) -> None:
-        """Skips to the token that begins a message with this text. Its leading space may be left out."""
+        """Skip to the token that begins a message with the text `opening`, ignoring a leading space."""
         text, self._uncovered = opening.encode(), 0
         for skipped, entry in enumerate(self._waiting):
             token = entry.utf8 if text[:1].isspace() else entry.utf8.lstrip()
@@ -27,14 +33,11 @@ class TextLogprobs:
                 return
 
     def take(self, text: str) -> list[Json]:
+        """Remove and format the entries whose tokens cover `text`, the message's next piece."""
         self._uncovered += len(text.encode())
         taken = []
         while self._waiting and self._uncovered > 0:
             entry = self._waiting.popleft()
             self._uncovered -= len(entry.utf8)
-            taken.append({**_plain(entry), "top_logprobs": [_plain(other) for other in entry.top]})
+            taken.append(logprob_json(entry))
         return taken
-
-
-def _plain(entry: TokenLogprob) -> Json:
-    return {"token": entry.token, "logprob": entry.logprob, "bytes": list(entry.utf8)}

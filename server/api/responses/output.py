@@ -1,4 +1,4 @@
-"""The items of a response's output, each with the events that build it."""
+"""The items of a response's output, and the stream events that build each one."""
 
 from abc import ABC, abstractmethod
 
@@ -6,6 +6,8 @@ from radixserve.server.api.transport import Json, new_id
 
 
 class OutputItem(ABC):
+    """One item of the output. `open`, `extend` and `close` update it, and return the events to stream."""
+
     type: str
     id_prefix: str
 
@@ -37,13 +39,16 @@ class OutputItem(ABC):
         return {"type": f"response.{name}", "item_id": self._id, "output_index": self._index, **fields}
 
     @abstractmethod
-    def _fields(self) -> Json: ...
+    def _fields(self) -> Json:
+        """Return the fields that are specific to this type of item."""
 
     @abstractmethod
-    def _text_event(self, step: str, **fields: object) -> Json: ...
+    def _text_event(self, step: str, **fields: object) -> Json:
+        """Return the event for the item's text, where `step` is "delta" or "done"."""
 
     @abstractmethod
-    def _closing(self) -> list[Json]: ...
+    def _closing(self) -> list[Json]:
+        """Return the events that come just before the item's own done event."""
 
 
 class CallItem(OutputItem):
@@ -64,7 +69,7 @@ class CallItem(OutputItem):
 
 
 class TextItem(OutputItem):
-    """One whose content is a single part. That is announced after the item, which starts without it."""
+    """An item whose content is one text part. The item opens empty, and a second event adds the part."""
 
     part_type: str
 

@@ -1,4 +1,4 @@
-"""Writes an answer as a response."""
+"""Writes an answer in the format of the Responses API."""
 
 import itertools
 import time
@@ -12,7 +12,8 @@ from radixserve.server.api.transport import Json, Writer, error_json, new_id
 from radixserve.server.text.completion import Completion, Event
 from radixserve.server.text.params import SamplingParams
 
-ECHOED = {
+# A response repeats these fields of its request.
+ECHOED_FIELDS = {
     "instructions",
     "max_output_tokens",
     "metadata",
@@ -26,7 +27,7 @@ ECHOED = {
 
 
 class ResponseWriter(Writer):
-    """A whole response is the one in the last event of its stream, so the two cannot differ."""
+    """Writes one response. An unstreamed reply is taken from the stream's last event, so the two agree."""
 
     named_events = True
 
@@ -45,7 +46,7 @@ class ResponseWriter(Writer):
             "truncation": "disabled",
             "temperature": params.temperature,
             "top_p": params.top_p,
-            **body.model_dump(include=ECHOED, by_alias=True),
+            **body.model_dump(include=ECHOED_FIELDS, by_alias=True),
         }
         self._namespaced = {
             full_name(space, tool.name): {"namespace": space, "name": tool.name}
@@ -53,7 +54,7 @@ class ResponseWriter(Writer):
             if space
         }
         self._sequence = itertools.count()
-        self._begun = False
+        self._started = False
         self._items: list[OutputItem] = []
         self._logprobs = TextLogprobs()
         self._output_tokens = self._reasoning_tokens = 0
@@ -66,7 +67,8 @@ class ResponseWriter(Writer):
         return [self._numbered(event) for event in self._events(part)]
 
     def failure(self, error: Exception) -> Json:
-        # The event's type has the fields at the top, and the SDKs raise only if they are under "error".
+        # The API defines this event with the error's fields at the top level, but the SDKs raise only if they
+        # are under "error". So the event has both.
         nested = error_json(error)
         return self._numbered({**nested["error"], **nested, "type": "error"})
 
@@ -74,8 +76,8 @@ class ResponseWriter(Writer):
         return {**event, "sequence_number": next(self._sequence)}
 
     def _events(self, part: Completion) -> Iterator[Json]:
-        if not self._begun:
-            self._begun = True
+        if not self._started:
+            self._started = True
             yield {"type": "response.created", "response": self._response}
             yield {"type": "response.in_progress", "response": self._response}
         self._output_tokens += len(part.token_ids)
@@ -104,6 +106,7 @@ class ResponseWriter(Writer):
             yield item.extend(event.text)
 
     def _item_begun_by(self, event: Event) -> OutputItem | None:
+        """Return the new output item that `event` starts, or None if the event extends the last item."""
         index = len(self._items)
         if event.kind == "arguments":
             return None

@@ -1,4 +1,8 @@
-"""SGLang's own routes, so that its scripts and its router work."""
+"""SGLang's native routes, so that its scripts and its router work with this server.
+
+For /generate, `bodies` splits a request into one Row for each prompt, with its own sampling settings.
+`replies` writes the answers back, and remembers their request ids for /abort_request.
+"""
 
 import asyncio
 import dataclasses
@@ -12,17 +16,18 @@ from radixserve.server.api.sglang.bodies import AbortBody, GenerateBody
 from radixserve.server.api.sglang.replies import GenerateWriter
 from radixserve.server.api.transport import json_response
 from radixserve.server.text.generation import Generation
-from radixserve.server.text.intake import Job
+from radixserve.server.text.intake import CompletionInput
 from radixserve.server.text.params import SamplingParams
 
 
 def add_routes(app: FastAPI, service: Service) -> None:
-    writers: weakref.WeakSet[GenerateWriter] = weakref.WeakSet()  # Aborting one that has ended does nothing.
+    # /abort_request searches these writers. A finished one may linger here, but aborting it does nothing.
+    writers: weakref.WeakSet[GenerateWriter] = weakref.WeakSet()
 
     def prepare(body: GenerateBody) -> tuple[list[Generation], GenerateWriter]:
         rows = body.rows()
-        jobs = [Job(row.prompt, service.params(**row.params()), row.score_from) for row in rows]
-        generations = service.intake.each_completion(jobs, body.stream)
+        jobs = [CompletionInput(row.prompt, service.params(**row.params()), row.score_from) for row in rows]
+        generations = service.intake.completion_batch(jobs, body.stream)
         return generations, GenerateWriter(body, rows, [generation.request.id for generation in generations])
 
     @app.post("/generate")
@@ -41,7 +46,9 @@ def add_routes(app: FastAPI, service: Service) -> None:
     @app.get("/health_generate")
     async def health_generate() -> Response:
         service.link.check_health()
-        if not service.link.open_requests:  # Behind others, it could wait until a router took us for dead.
+        # A busy server skips the test request, which could wait in the queue until a router took the server
+        # for dead.
+        if not service.link.open_requests:
             generations = service.intake.completions([0], SamplingParams(max_tokens=1), stream=False)
             async for _ in service.link.generate(generations):
                 pass

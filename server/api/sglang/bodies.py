@@ -1,11 +1,11 @@
-"""The bodies of SGLang's requests."""
+"""The request bodies of SGLang's /generate and /abort_request."""
 
 from typing import Any, ClassVar, NamedTuple, Self
 
 from pydantic import ModelWrapValidatorHandler, model_validator
 
 from radixserve.errors import RequestError
-from radixserve.server.api.bodies import Fields, Many, SamplingFields
+from radixserve.server.api.bodies import Fields, Many, SamplingFields, sampling_settings
 from radixserve.server.text.params import MAX_CHOICES
 
 
@@ -18,8 +18,8 @@ class Sampling(SamplingFields):
 
     @model_validator(mode="wrap")
     @classmethod
-    def _unlimited(cls, data: Any, parse: ModelWrapValidatorHandler[Self]) -> Self:
-        """Here alone a null differs from leaving the field out: it asks for the rest of the context."""
+    def _keep_null_max_new_tokens(cls, data: Any, parse: ModelWrapValidatorHandler[Self]) -> Self:
+        """Unlike other nulls, a null max_new_tokens has a meaning: generate until the context is full."""
         sampling = parse(data)
         if isinstance(data, dict) and data.get("max_new_tokens", 0) is None:
             sampling.max_new_tokens = None
@@ -27,7 +27,7 @@ class Sampling(SamplingFields):
 
 
 class Row(NamedTuple):
-    """One prompt of a request."""
+    """One prompt of a request, with its own value of each per-prompt field."""
 
     prompt: Any
     sampling: Sampling
@@ -39,10 +39,11 @@ class Row(NamedTuple):
 
     @property
     def score_from(self) -> int | None:
+        """The first prompt token to list a log-probability for, or None if the prompt is not scored."""
         return self.logprob_start_len if self.return_logprob and self.logprob_start_len >= 0 else None
 
     def params(self) -> dict[str, Any]:
-        return self.sampling.sampling() | {
+        return sampling_settings(self.sampling) | {
             "max_tokens": self.sampling.max_new_tokens,
             "min_tokens": self.sampling.min_new_tokens,
             "seed": self.sampling.sampling_seed,
@@ -79,22 +80,24 @@ class GenerateBody(Fields):
 
     @property
     def many(self) -> bool:
+        """Whether the request has a list of prompts."""
         return isinstance(self.text, list) or bool(self.input_ids and isinstance(self.input_ids[0], list))
 
     def rows(self) -> list[Row]:
+        """Split the request into one Row for each prompt."""
         if (self.text is None) == (self.input_ids is None):
             raise RequestError("Give either text or input_ids.", "text")
         given: Any = self.input_ids if self.text is None else self.text
         prompts = given if self.many else [given]
 
-        def spread(name: str, value: Any) -> list[Any]:
+        def per_prompt(name: str, value: Any) -> list[Any]:
             if isinstance(value, list) and len(value) != len(prompts):
                 raise RequestError(f"{name} has {len(value):,} entries, for {len(prompts):,} prompts.", name)
             return value if isinstance(value, list) else [value] * len(prompts)
 
         names = ("sampling_params", "rid", "return_logprob", "logprob_start_len", "top_logprobs_num")
-        columns = [spread(name, getattr(self, name)) for name in names]
-        salts = spread("cache_salt", self.cache_salt or self.extra_key)
+        columns = [per_prompt(name, getattr(self, name)) for name in names]
+        salts = per_prompt("cache_salt", self.cache_salt or self.extra_key)
         rows = list(map(Row._make, zip(prompts, *columns, salts, strict=True)))
         if not rows or sum(row.sampling.n for row in rows) > MAX_CHOICES:
             raise RequestError(f"A request takes from 1 to {MAX_CHOICES:,} prompts times n.", "text")

@@ -1,4 +1,4 @@
-"""Writes answers in SGLang's shapes."""
+"""Writes answers in the format of SGLang's /generate."""
 
 import time
 from collections import Counter
@@ -11,7 +11,7 @@ from radixserve.server.text.completion import Completion, TokenLogprob
 
 @dataclass
 class _Answer:
-    """One answer so far, since each event of a stream repeats all of it."""
+    """Everything generated so far for one answer. Each of SGLang's stream events repeats all of it."""
 
     request: int
     rid: str
@@ -23,6 +23,8 @@ class _Answer:
 
 
 class GenerateWriter(Writer):
+    """Writes the answers to one /generate call. `requests` has the scheduler's id of each answer."""
+
     def __init__(self, body: GenerateBody, rows: list[Row], requests: list[int]) -> None:
         super().__init__(body.stream)
         self._with_text, self._started = body.return_text_in_logprobs, time.monotonic()
@@ -34,6 +36,7 @@ class GenerateWriter(Writer):
             self._answers.append(_Answer(request, rid, row))
 
     def requests_of(self, abort: AbortBody) -> list[int]:
+        """Return the scheduler's ids of the answers that `abort` names."""
         return [
             answer.request
             for answer in self._answers
@@ -50,7 +53,8 @@ class GenerateWriter(Writer):
     def _reply(self, part: Completion) -> Json:
         answer = self._answers[part.index]
         answer.text += part.text
-        answer.token_ids = answer.token_ids + part.token_ids  # Events that wait to be sent keep the old list.
+        # This makes a new list, because events that are not yet sent still refer to the old one.
+        answer.token_ids = answer.token_ids + part.token_ids
         meta: Json = {
             "id": answer.rid,
             "finish_reason": _finish(part, len(answer.token_ids)),

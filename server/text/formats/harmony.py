@@ -1,16 +1,16 @@
-"""gpt-oss's harmony: an answer is a series of messages, each on a channel."""
+"""gpt-oss's harmony format, in which an answer is a series of messages, each on a channel."""
 
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from radixserve.server.text.chat import Tool
-from radixserve.server.text.formats.base import CallFormat, Tools
-from radixserve.server.text.formats.reader import Reader, Step
+from radixserve.server.text.formats.base import ToolCallFormat, Tools
+from radixserve.server.text.formats.reader import Parsing, Reader
 from radixserve.server.text.formats.values import dump
 from radixserve.server.text.grammar.arguments import Arguments
 from radixserve.server.text.grammar.lark import Lark, either, without
-from radixserve.server.text.grammar.schema import BOUNDED
+from radixserve.server.text.grammar.schema import FREE_SPACING
 
 START, CHANNEL, CONSTRAIN, MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
 END = "<|end|>"
@@ -19,46 +19,52 @@ _OPENINGS = (START, CHANNEL)
 _HEADER = re.compile(r"(?:\s*(?:<\|\w+\|>\w*|to=[^\s<]*|json\b|<[|\w]*$))*\s*")
 
 
-class Harmony(CallFormat):
+class Harmony(ToolCallFormat):
     signature = r"<\|channel\|>"
     markers = (START, CHANNEL, CONSTRAIN, MESSAGE, *_ENDS)
 
     def write(self, name: str, arguments: Mapping[str, Any]) -> str:
         return f"{CHANNEL}commentary to=functions.{name} {CONSTRAIN}json{MESSAGE}{dump(arguments)}"
 
-    def read(self, reader: Reader, tools: Tools, reasoning: bool = True, begun: bool = False) -> Step[None]:
-        """Without `reasoning`, analysis is text. If the prompt has `begun` the final message, it goes on."""
-        end = (yield from reader.until(reader.text, *_ENDS, *_OPENINGS)) if begun else ""
+    def read(
+        self, reader: Reader, tools: Tools, reasoning: bool = True, continued: bool = False
+    ) -> Parsing[None]:
+        """Parse the answer's messages.
+
+        Without `reasoning`, the analysis channel is emitted as text. `continued` means that the prompt ends
+        inside the final message, so the answer starts without a header.
+        """
+        end = (yield from reader.stream_until(reader.emit_text, *_ENDS, *_OPENINGS)) if continued else ""
         while (yield from reader.peek()):
             header = end if end in _OPENINGS else (yield from reader.take(*_OPENINGS, " to=", MESSAGE))
             if header and header != MESSAGE:
-                rest, end = yield from reader.field(MESSAGE, *_ENDS)
+                rest, end = yield from reader.read_until(MESSAGE, *_ENDS)
                 header += rest
                 if end != MESSAGE:
-                    reader.text(_HEADER.sub("", header, count=1))
+                    reader.emit_text(_HEADER.sub("", header, count=1))
                     continue
             if name := _recipient(header, tools):
-                reader.call(name)
+                reader.emit_call(name)
                 end = yield from _read_arguments(reader)
             else:
                 reader.reasoning = reasoning and f"{CHANNEL}analysis" in header
-                sink = reader.thought if reader.reasoning else reader.text
-                end = yield from reader.until(sink, *_ENDS, *_OPENINGS)
+                sink = reader.emit_reasoning if reader.reasoning else reader.emit_text
+                end = yield from reader.stream_until(sink, *_ENDS, *_OPENINGS)
                 reader.reasoning = False
 
     def calls_rule(self, lark: Lark, tools: Sequence[Tool], parallel: bool) -> str:
-        """One call: the token that ends it also ends the answer."""
+        """Match exactly one call, because the token that ends a call also ends the answer."""
         calls = []
         for tool in tools:
-            arguments, to = Arguments(tool), f" to=functions.{tool.name}"
+            to = f" to=functions.{tool.name}"
             heads = [
                 lark.literal(to, CHANNEL, "commentary json", MESSAGE),  # as the template writes it
                 lark.literal(CHANNEL, f"commentary{to} ", CONSTRAIN, "json", MESSAGE),  # as the models do
             ]
-            calls.append(f"{either(heads)} {lark.json(arguments.standalone(arguments.root, BOUNDED))}")
+            calls.append(f"{either(heads)} {Arguments(tool).rule(lark, FREE_SPACING)}")
         return either(calls)
 
-    def free_rule(self, lark: Lark, tools: Sequence[Tool], parallel: bool) -> str:
+    def auto_rule(self, lark: Lark, tools: Sequence[Tool], parallel: bool) -> str:
         final = self.constrained_rule(lark, _text(lark), tools, parallel)
         return f"({message_rule(lark, 'commentary')})? {final}" if tools else final
 
@@ -67,13 +73,13 @@ class Harmony(CallFormat):
         return super().constrained_rule(lark, final, tools, parallel)
 
 
-class BegunHarmony(Harmony):
-    """Where the prompt ends inside the final message."""
+class ContinuedHarmony(Harmony):
+    """The grammar rules for a prompt that ends inside the final message (continue_final_message)."""
 
     def calls_rule(self, lark: Lark, tools: Sequence[Tool], parallel: bool) -> str:
         return f"{lark.literal(END, START, 'assistant')} {super().calls_rule(lark, tools, parallel)}"
 
-    def free_rule(self, lark: Lark, tools: Sequence[Tool], parallel: bool) -> str:
+    def auto_rule(self, lark: Lark, tools: Sequence[Tool], parallel: bool) -> str:
         return _text(lark)
 
     def constrained_rule(self, lark: Lark, answer: str, tools: Sequence[Tool], parallel: bool) -> str:
@@ -81,8 +87,9 @@ class BegunHarmony(Harmony):
 
 
 def message_rule(lark: Lark, channel: str) -> str:
-    """A message of any text, and the start of the next."""
-    return f"{lark.literal(CHANNEL, channel, MESSAGE)} {lark.through(END)} {lark.literal(START, 'assistant')}"
+    """Match a message of any text on `channel`, and the start of the next message."""
+    header = lark.literal(CHANNEL, channel, MESSAGE)
+    return f"{header} {lark.text_through(END)} {lark.literal(START, 'assistant')}"
 
 
 def _text(lark: Lark) -> str:
@@ -90,19 +97,23 @@ def _text(lark: Lark) -> str:
 
 
 def _recipient(header: str, tools: Tools) -> str:
-    """The tool that a message calls. A built-in one, such as the browser, is not the client's to run."""
+    """Return the name of the tool that a message's header calls, or "" if it calls none.
+
+    A built-in tool, such as the browser, does not count, because the client cannot run it.
+    """
     to = header.partition("to=")[2] if tools else ""
     named = to.removeprefix("functions.")
     known = [name for name in tools if named.startswith((f"{name} ", f"{name}<")) or named == name]
     return max(known, key=len, default=re.split(r"[\s<]", named)[0] if named != to else "")
 
 
-def _read_arguments(reader: Reader) -> Step[str]:
-    yield from reader.space()
+def _read_arguments(reader: Reader) -> Parsing[str]:
+    """Emit a call's arguments, and return the marker that ends its message."""
+    yield from reader.read_space()
     if (yield from reader.peek()) == "{":
-        yield from reader.value(reader.arguments)
-        yield from reader.space()
-        return (yield from reader.until(reader.text, *_ENDS, *_OPENINGS))
-    text, end = yield from reader.field(*_ENDS, *_OPENINGS)
-    reader.arguments(text or ("{}" if end else ""))
+        yield from reader.stream_value(reader.emit_arguments)
+        yield from reader.read_space()
+        return (yield from reader.stream_until(reader.emit_text, *_ENDS, *_OPENINGS))
+    text, end = yield from reader.read_until(*_ENDS, *_OPENINGS)
+    reader.emit_arguments(text or ("{}" if end else ""))
     return end

@@ -1,5 +1,6 @@
-"""The values of --tool-call-parser and --reasoning-parser, SGLang's among them, and the format of each."""
+"""The values that --tool-call-parser and --reasoning-parser accept, which include SGLang's."""
 
+# Each value maps to its key in template.FORMATS.
 CALL_PARSERS = {
     **dict.fromkeys(["qwen", "qwen25", "hermes"], "qwen"),
     "qwen3_coder": "qwen3_coder",
@@ -7,7 +8,5 @@ CALL_PARSERS = {
     "pythonic": "pythonic",
     "gpt-oss": "gpt-oss",
 }
-REASONING_PARSERS = {
-    **dict.fromkeys(["qwen3", "qwen3-thinking", "deepseek-r1"], "think"),
-    "gpt-oss": "gpt-oss",
-}
+# All but gpt-oss mean <think> tags.
+REASONING_PARSERS = ("qwen3", "qwen3-thinking", "deepseek-r1", "gpt-oss")

@@ -1,4 +1,4 @@
-"""Reads the values of arguments, which models write as JSON or as Python."""
+"""Parses and writes the values of tool arguments, which models write as JSON or as Python literals."""
 
 import ast
 import json
@@ -6,20 +6,21 @@ import warnings
 from typing import Any
 
 MAX_PYTHON_CHARACTERS = 2**20
-# Well within Python's own limit, which depends on how deep the caller's stack is already.
+# This is well below Python's recursion limit, so that the result does not depend on how deep the caller's
+# stack is.
 MAX_DEPTH = 128
 
 
 def dump(value: Any) -> str:
-    """As chat templates write JSON. Raises ValueError or TypeError for what JSON cannot hold."""
+    """Write JSON as chat templates do. Raises ValueError or TypeError for a value that JSON cannot hold."""
     return json.dumps(value, ensure_ascii=False, allow_nan=False)
 
 
 def load(text: str) -> Any:
-    """`text` itself, if it is no value that JSON can hold."""
+    """Parse JSON or a Python literal. Returns `text` itself if it is not a value that JSON can hold."""
     for read in (json.loads, _python):
         try:
-            # Encoding fails where an escape has spelled half a surrogate pair.
+            # Encoding rejects a string in which an escape gives half of a surrogate pair.
             return json.loads(dump(_shallow(read(text))).encode())
         except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError, OverflowError):
             continue
@@ -29,11 +30,13 @@ def load(text: str) -> Any:
 def _python(text: str) -> Any:
     if len(text) > MAX_PYTHON_CHARACTERS:
         raise ValueError("too long to parse between two tokens")
-    with warnings.catch_warnings(action="ignore"):  # Odd escapes and numbers would be quoted in the log.
+    # Python's warnings about odd escapes and numbers would quote the model's output in the log.
+    with warnings.catch_warnings(action="ignore"):
         return ast.literal_eval(text.strip())
 
 
 def _shallow(value: Any) -> Any:
+    """Return `value`, or raise ValueError if it is nested deeper than MAX_DEPTH."""
     level = [value]
     for _ in range(MAX_DEPTH + 1):
         if not (nested := [each for each in level if isinstance(each, dict | list | tuple)]):

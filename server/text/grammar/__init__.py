@@ -1,1 +1,8 @@
-"""Builds the grammars that hold an answer to a schema, a pattern or a call. llguidance loads on first use."""
+"""The building blocks of grammars for structured output, in llguidance's dialect of Lark.
+
+`structured_output` and the tool call formats add rules to one `lark.Lark` for each request. A JSON schema
+becomes a rule through `schema`, a tool's parameters through `arguments`, and a user's own grammar through
+`gbnf`. The finished grammar travels to the scheduler as a string, where it masks the logits.
+
+llguidance is imported only on first use.
+"""

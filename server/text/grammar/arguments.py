@@ -1,4 +1,4 @@
-"""A tool's arguments, as grammars need them."""
+"""The schema of a tool's arguments."""
 
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ class Parameter(NamedTuple):
 
 
 class Arguments(Schema):
-    """Always an object, and an empty one for a tool that takes nothing."""
+    """A tool's parameter schema. It always describes an object, which is empty if the tool takes nothing."""
 
     def __init__(self, tool: Tool) -> None:
         super().__init__(tool.parameters or {"properties": {}}, tool.strict)
@@ -23,7 +23,7 @@ class Arguments(Schema):
             self.root.setdefault("additionalProperties", False)
 
     def shapes(self) -> list[list[Parameter]]:
-        """The lists of parameters that a call may have, for formats that write them one by one."""
+        """Return the parameters of each alternative of the schema, for formats that write them one by one."""
         shapes = []
         for shape in self.alternatives(self.root):
             known, required = shape.get("properties", {}), shape.get("required", [])
@@ -43,5 +43,5 @@ class Arguments(Schema):
 
     @property
     def free_form(self) -> bool:
-        """Whether it names no parameter, but admits any."""
+        """Whether the schema names no parameter, but admits any."""
         return self.root.get("additionalProperties") is not False and not any(self.shapes())

@@ -1,9 +1,10 @@
-"""Brings a user's GBNF or Lark to the Lark that llguidance takes."""
+"""Converts a user's `ebnf` grammar, in GBNF or Lark, to the Lark that llguidance accepts."""
 
 import functools
 import re
 
-# llguidance recurses through both, and a few thousand levels overflow its stack, which ends the process.
+# llguidance recurses through rules and brackets. A few thousand levels overflow its stack, which kills the
+# process.
 MAX_RULES = 1000
 MAX_BRACKETS = 2000
 
@@ -14,7 +15,7 @@ _ROOT = re.compile(r"^[ \t]*root(?=[ \t]*::=)", re.MULTILINE)
 
 @functools.lru_cache(maxsize=64)
 def to_lark(grammar: str) -> str:
-    """Raises ValueError."""
+    """Return the grammar in Lark. Raises ValueError if it is too large or cannot be converted."""
     if max(grammar.count("::="), len(re.findall(r"^[^:|\n]*:", grammar, re.MULTILINE))) > MAX_RULES:
         raise ValueError(f"it has over {MAX_RULES:,} rules")
     if grammar.count("(") + grammar.count("[") > MAX_BRACKETS:
@@ -23,7 +24,7 @@ def to_lark(grammar: str) -> str:
         return _from_gbnf(grammar)
     if not re.search(r"^[ \t]*start[ \t]*:", grammar, re.MULTILINE):
         raise ValueError("it needs a rule named root (GBNF) or start (Lark)")
-    if "%json" in grammar or "%lark" in grammar:  # What is in them would escape our limits.
+    if "%json" in grammar or "%lark" in grammar:  # Their contents would bypass our limits.
         raise ValueError("it cannot hold %json or %lark. Give a schema as json_schema")
     return grammar
 
@@ -31,18 +32,19 @@ def to_lark(grammar: str) -> str:
 def _from_gbnf(grammar: str) -> str:
     from llguidance.gbnf_to_lark import gbnf_to_lark
 
-    lines = [line for line in _LEXEME.sub(_plain, grammar).split("\n") if line.strip()]
+    lines = [line for line in _LEXEME.sub(_clean_lexeme, grammar).split("\n") if line.strip()]
     joined = re.sub(r"\n[ \t]*\|", " |", "\n".join(line.rstrip() for line in lines))
     try:
-        # Under another name, a root without recursion becomes one regex. That is exact, where a greedy
-        # lexer would let `[a-z]+` swallow an "ing" that must follow it.
+        # The converter turns a rule without recursion into one regex, unless the rule is the root. So the
+        # root gets another name. One regex matches exactly, whereas a greedy lexer would let `[a-z]+`
+        # swallow an "ing" that must follow it.
         return gbnf_to_lark(_ROOT.sub("root ::= whole-answer\nwhole-answer", joined, count=1))
-    except Exception as error:  # It raises plain Exception, among others.
+    except Exception as error:  # The converter raises plain Exception, among others.
         raise ValueError(str(error)) from error
 
 
-def _plain(lexeme: re.Match[str]) -> str:
-    """Drops a comment, and rewrites the numeric escapes that the converter garbles."""
+def _clean_lexeme(lexeme: re.Match[str]) -> str:
+    """Drop a comment, or rewrite the numeric escapes in a literal, which the converter would garble."""
 
     def character(escape: re.Match[str]) -> str:
         if len(escape[0]) == 2:

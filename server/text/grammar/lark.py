@@ -1,4 +1,4 @@
-"""Writes a grammar in llguidance's Lark, a rule at a time."""
+"""Builds a grammar in llguidance's dialect of Lark, one rule at a time."""
 
 import itertools
 import json
@@ -7,16 +7,18 @@ from typing import Any
 
 MAX_GRAMMAR_CHARACTERS = 2**20
 ANY_TEXT = "/(?s:.*)/"
-# Otherwise llguidance looks ahead for as long as only one byte fits, which in some grammars is for ever.
+# Without no_forcing, llguidance looks ahead for as long as only one byte is allowed. In some grammars that
+# never ends.
 OPTIONS = '%llguidance {"no_forcing": true}'
 
 
 def quote(text: str) -> str:
-    """Matches `text`, whatever is in it."""
+    """Return a literal that matches exactly `text`, whatever characters it has."""
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 def pattern(regex: str, ascii_classes: str = "d") -> str:
+    """Return a Lark regex. The classes in `ascii_classes`, such as d for digits, match only ASCII."""
     from llguidance import regex_to_lark
 
     return f"/{regex_to_lark(regex, ascii_classes)}/"
@@ -27,14 +29,15 @@ def either(choices: Iterable[str]) -> str:
 
 
 def without(*markers: str) -> str:
-    """For a terminal: any text that has none of `markers`."""
+    """Return the body of a terminal that matches any text with none of `markers` in it."""
     return f"({ANY_TEXT} & ~({ANY_TEXT} {either(map(quote, markers))} {ANY_TEXT}))"
 
 
 class Lark:
-    """Each method returns an expression for use in later rules. `tokens` are the tokenizer's added ones.
+    """A grammar under construction. Its methods return expressions for use in later rules.
 
-    The lexer is greedy and never backs up, so text and the marker that ends it must be one terminal.
+    `tokens` maps the tokenizer's added tokens to their ids. llguidance's lexer is greedy and never
+    backtracks, so free text and the marker that ends it must be one terminal.
     """
 
     def __init__(self, tokens: Mapping[str, int]) -> None:
@@ -53,31 +56,33 @@ class Lark:
         return self.rule(f"%json {json.dumps(schema)}")
 
     def nested(self, grammar: str) -> str:
-        """A whole grammar, whose names stay its own."""
+        """Embed a whole grammar, whose rule names cannot clash with ours."""
         name = f"nested{len(self._nested)}"
         self._nested.append({"name": name, "lark_grammar": f"{grammar}\n{OPTIONS}\n"})
         return f"@{name}"
 
     def literal(self, *pieces: str) -> str:
-        """A piece that is an added token matches that token, which llguidance never takes for text."""
+        """Match `pieces` in order. An added token is matched by id: llguidance never takes it for text."""
         parts = []
         for is_token, group in itertools.groupby(pieces, self.tokens.__contains__):
             run = list(group)
             parts += [f"<[{self.tokens[piece]}]>" for piece in run] if is_token else [quote("".join(run))]
         return " ".join(parts)
 
-    def through(self, marker: str) -> str:
-        """Any text, up to and with the first `marker`."""
+    def text_through(self, marker: str) -> str:
+        """Match any text up to and including the first `marker`."""
         if marker in self.tokens:
             return f"{self.terminal(without(marker))} {self.literal(marker)}"
         return self.terminal(f"{without(marker)} {quote(marker)}")
 
     def finish(self, start: str) -> str:
+        """Return the whole grammar, with `start` as its start rule, in llguidance's JSON."""
         rules = [f"{name}: {body}" for (_, body), name in self._names.items()]
         top = {"lark_grammar": "\n".join([OPTIONS, f"start: {start}", *rules])}
         return json.dumps({"grammars": [top, *self._nested]})
 
     def _define(self, kind: str, body: str) -> str:
+        """Return the name of the rule or terminal with this body, defining it if it is new."""
         if (kind, body) not in self._names:
             self._names[kind, body] = f"{kind}{len(self._names)}"
             self._size += len(body)

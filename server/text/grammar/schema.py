@@ -1,4 +1,4 @@
-"""Brings JSON schemas, as clients send them, to the form that llguidance compiles."""
+"""Adapts JSON schemas, as clients send them, to the form that llguidance compiles."""
 
 import json
 import re
@@ -6,19 +6,23 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
+from radixserve.server.text.grammar.lark import Lark
+
 MAX_SCHEMA_CHARACTERS = 2**18
 MAX_DEPTH = 48
-MAX_KEYS = 1000  # in an object, since llguidance is quadratic in them
-# llguidance recurses through references, and some 1,500 levels overflow its stack, which ends the process.
+MAX_KEYS = 1000  # in one object, because llguidance's time is quadratic in their number
+# llguidance recurses through references. About 1,500 levels overflow its stack, which kills the process.
 MAX_REFERENCE_DEPTH = 600
 MAX_ALTERNATIVES = 256
-MAX_EXACT = 2**53  # llguidance keeps bounds as doubles
+MAX_EXACT_INTEGER = 2**53  # llguidance keeps numeric bounds as doubles.
 
-# Whitespace in JSON. As chat templates write it, so that the next turn repeats the generated tokens:
-SPACED = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-# As the model likes, but with an end to it:
-BOUNDED = {"whitespace_pattern": r"\x20|\n[\x20\t]{0,32}"}
+# JSON spaced exactly as chat templates write it, so that the next turn's prompt repeats the generated tokens
+# and hits the cache.
+TEMPLATE_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# JSON spaced as the model likes, but with a limit, so that it cannot write whitespace for ever.
+FREE_SPACING = {"whitespace_pattern": r"\x20|\n[\x20\t]{0,32}"}
 
+# The values of _NAMED keywords map names to schemas. Those of _NESTED are a schema or a list of schemas.
 _NAMED = ("properties", "patternProperties", "$defs", "definitions")
 _NESTED = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 _COMBINING = ("anyOf", "oneOf", "allOf", "$ref")
@@ -31,45 +35,58 @@ _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list:
 
 
 class Schema:
-    """Raises ValueError. Unless it is `strict`, keywords that llguidance lacks are not enforced."""
+    """A validated copy of a JSON schema, adapted for llguidance. Raises ValueError for an invalid one.
+
+    Keywords that llguidance lacks are an error if the schema is `strict`, and otherwise are not enforced.
+    """
 
     def __init__(self, given: str | Mapping[str, Any], strict: bool = False) -> None:
-        text = given if isinstance(given, str) else json.dumps(given, default=_mapping)
+        text = given if isinstance(given, str) else json.dumps(given, default=_as_dict)
         if len(text) > MAX_SCHEMA_CHARACTERS:
             raise ValueError(f"it has {len(text):,} characters, over {MAX_SCHEMA_CHARACTERS:,}")
-        self.root, self._strict = json.loads(text, object_hook=_narrow), strict
+        self.root, self._strict = json.loads(text, object_hook=_check_key_count), strict
         if not isinstance(self.root, dict):
             raise ValueError("it must be a JSON object")
         nodes = sorted(_walk(self.root), key=lambda found: found[1])
-        # A chain of references passes each target once, so none is longer than this.
+        # A chain of references visits each target at most once, so this sum bounds the depth of any chain.
         deepest = {str(node["$ref"]): depth + 1 for node, depth in nodes if "$ref" in node}
         if sum(deepest.values()) > MAX_REFERENCE_DEPTH:
             raise ValueError(f"the depths of its distinct $refs add up to over {MAX_REFERENCE_DEPTH}")
         schemas = {id(node) for node, _ in nodes}
         for ref in (node["$ref"] for node, _ in nodes if "$ref" in node):
-            # What lies anywhere else has not been through these checks.
+            # A target that the walk did not visit has not been through these checks.
             if str(ref).partition("/")[0] != "#" or id(_follow(ref, self.root)) not in schemas:
                 raise ValueError(f"a $ref must point to a schema within this one, not to {ref!r:.80}")
-        # Where schemas intersect, each must admit the other's properties.
+        # Where schemas intersect, each must admit the other's properties, so no object may be closed to
+        # additional ones.
         close = not any(_intersects(node) for node, _ in nodes)
         for node, _ in nodes:
             self._adapt(node, close)
 
-    def standalone(self, part: Mapping[str, Any], spacing: Mapping[str, Any]) -> dict[str, Any]:
-        """A part of `root`, or a schema around it, with all that it refers to."""
+    def rule(self, lark: Lark, spacing: Mapping[str, Any], part: Mapping[str, Any] | None = None) -> str:
+        """Add a rule that matches JSON that fits the schema, and return the rule's name.
+
+        `part`, if given, is matched instead: a part of `root`, or a schema that wraps it. Its references
+        still resolve.
+        """
         options = {**spacing, "lenient": not self._strict, "coerce_one_of": True}
+        part = self.root if part is None else part
         definitions = {"root": self.root} if '"$ref"' in json.dumps(part) else {}
-        return {**part, "$defs": definitions, "x-guidance": options}
+        return lark.json({**part, "$defs": definitions, "x-guidance": options})
 
     def alternatives(self, part: Any) -> list[dict[str, Any]]:
         return alternatives(part, {"$defs": {"root": self.root}})
 
     def _adapt(self, node: dict[str, Any], close: bool) -> None:
+        """Rewrite one node in place. With `close`, an object admits only the properties that it names."""
         for keyword in _DROPPED:
             node.pop(keyword, None)
         for keyword, value in list(node.items()):
-            # Generators write nulls for what they leave out, and a whole type's range as its bounds.
-            unbounded = keyword in _BOUNDS and isinstance(value, int | float) and abs(value) > MAX_EXACT
+            # Schema generators write null for a keyword that they omit, and a type's whole range as its
+            # bounds.
+            unbounded = (
+                keyword in _BOUNDS and isinstance(value, int | float) and abs(value) > MAX_EXACT_INTEGER
+            )
             if unbounded or (value is None and keyword not in ("const", "$ref")):
                 del node[keyword]
         if "$ref" in node:
@@ -80,7 +97,7 @@ class Schema:
             del node["pattern"]
         if node.get("propertyNames") == {"type": "string"}:
             del node["propertyNames"]
-        # Left free to invent properties, a small model never stops.
+        # A small model that is free to invent properties never stops.
         known, required = node.get("properties"), node.get("required", [])
         if close and known and isinstance(known, dict) and isinstance(required, list):
             needs_more = "minProperties" in node or any(str(name) not in known for name in required)
@@ -88,16 +105,18 @@ class Schema:
 
 
 def alternatives(schema: Any, root: Any) -> list[dict[str, Any]]:
-    """The schemas that a value may fit, with references followed, each of one `type` or none.
+    """Flatten `schema` into the alternatives that a value may fit, each with at most one `type`.
 
-    It never raises: a tool that is only described to the model may have any schema.
+    References are resolved against `root`. This never raises, because a tool that is only described to the
+    model may have any schema. If there are too many alternatives, the result admits anything.
     """
     found: list[dict[str, Any]] = []
     pending = [schema]
     for _ in range(MAX_ALTERNATIVES):
         if not pending:
             return found
-        if len(pending) > MAX_ALTERNATIVES:  # They cannot all be visited, and each visit may add as many.
+        # The loop cannot visit them all, and each visit may add as many again.
+        if len(pending) > MAX_ALTERNATIVES:
             break
         node = dict(node) if isinstance(node := pending.pop(), Mapping) else {}
         values = [node["const"]] if "const" in node else node.get("enum")
@@ -122,6 +141,7 @@ def json_type(value: Any) -> str:
 
 
 def _follow(ref: str, root: Any) -> Any:
+    """Resolve the JSON pointer `ref` in `root`. Returns None if it leads nowhere."""
     for step in unquote(ref).split("/")[1:]:
         children = {str(i): each for i, each in enumerate(root)} if isinstance(root, list) else root
         root = (
@@ -133,6 +153,7 @@ def _follow(ref: str, root: Any) -> Any:
 
 
 def _walk(node: Any, depth: int = 0) -> Iterator[tuple[dict[str, Any], int]]:
+    """Yield the schema and each schema nested in it, with their depths."""
     if depth > MAX_DEPTH:
         raise ValueError(f"it is nested over {MAX_DEPTH} levels deep")
     if not isinstance(node, dict):
@@ -147,19 +168,20 @@ def _walk(node: Any, depth: int = 0) -> Iterator[tuple[dict[str, Any], int]]:
 
 
 def _intersects(node: dict[str, Any]) -> bool:
+    """Whether a value must fit more than one schema at this node, as with allOf."""
     parts = node.get("allOf")
     shaping = sum(keyword in node for keyword in _COMBINING) + ("properties" in node or "required" in node)
     return shaping > 1 or (isinstance(parts, list) and len(parts) > 1)
 
 
-def _narrow(node: dict[str, Any]) -> dict[str, Any]:
+def _check_key_count(node: dict[str, Any]) -> dict[str, Any]:
     required = node.get("required")
     if max(len(node), len(required) if isinstance(required, list) else 0) > MAX_KEYS:
         raise ValueError(f"it has an object of over {MAX_KEYS:,} properties")
     return node
 
 
-def _mapping(value: Any) -> dict[Any, Any]:
+def _as_dict(value: Any) -> dict[Any, Any]:
     if not isinstance(value, Mapping):
         raise ValueError(f"a {type(value).__name__} is not JSON")
     return dict(value)
