@@ -60,13 +60,19 @@ class Front:
 
 
 @pytest.fixture(scope="session")
-def front(tmp_path_factory):
-    """By the name of our template, or the path of another. Unless `marked`, markers are plain text."""
+def folders(tmp_path_factory):
+    """Two folders with a byte-level tokenizer and no weights, keyed by whether markers are tokens."""
     folders = {marked: tmp_path_factory.mktemp("tokenizer") for marked in (False, True)}
     checkpoints.save_tokenizer(folders[False])
     save_marked_tokenizer(folders[True])
     for folder in folders.values():
         (folder / "config.json").write_text('{"model_type": "llama"}')
+    return folders
+
+
+@pytest.fixture(scope="session")
+def front(folders):
+    """Builds a Front from a name in TEMPLATES or a template's path. Unless `marked`, markers are text."""
 
     @functools.cache
     def build(template, marked=True, **parsers):

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from radixserve.server.text.chat import Chat, Tool
 from radixserve.server.text.completion import Event, join_events
-from radixserve.server.text.formats.layout import Layout
-from radixserve.server.text.stops import EventStops, StopScanner
+from radixserve.server.text.formats.answer import AnswerFormat
+from radixserve.server.text.stops import EventStopScanner, StopScanner
 from radixserve.server.text.template import FORMATS
 
 HARD_VALUES = [
@@ -89,7 +89,7 @@ def split(text, sizes):
 def parse(name, pieces, parameters=None, place="start", parallel=True):
     tools = [Tool(name="f", parameters=parameters), Tool(name="g"), Tool(name="a>\nb")]
     chat = Chat(messages=[], tools=tools, parallel_tool_calls=parallel)
-    parser = Layout(FORMATS[name], True, True, place, True).parser(chat)
+    parser = AnswerFormat(FORMATS[name], True, True, place, True).parser(chat)
     return join_events([event for piece in pieces for event in parser.feed(piece)] + parser.feed("", True))
 
 
@@ -135,7 +135,7 @@ EVENTS = st.builds(Event, st.sampled_from(["text", "reasoning", "arguments"]), T
 
 @given(st.lists(EVENTS, max_size=4), SIZES, STOPS, st.booleans())
 def test_events_stop_at_the_same_place_streamed_and_whole(events, sizes, stops, keep):
-    whole, streamed = EventStops(stops, keep), EventStops(stops, keep)
+    whole, streamed = EventStopScanner(stops, keep), EventStopScanner(stops, keep)
     pieces = [Event(kind, piece) for kind, text in events for piece in split(text, sizes)]
     passed = [event for piece in pieces for event in streamed.feed_events([piece], False)]
     assert join_events(passed + streamed.feed_events([], True)) == join_events(

@@ -58,7 +58,7 @@ class Owl(pydantic.BaseModel):
 @pytest.fixture(params=[(name, marked) for name in FORMATS for marked in (True, False)], ids=str)
 def case(request, front):
     model = front(*request.param)
-    return model, model.tokenizer.template.calls.write, FINAL.get(request.param[0], "")
+    return model, model.tokenizer.template.call_format.write, FINAL.get(request.param[0], "")
 
 
 def wander(model, seed, params=None, **fields):
@@ -136,7 +136,7 @@ def test_the_most_tools_still_compile(case):
 
 def test_parallel_calls_can_be_ruled_out(front):
     model = front("qwen")
-    two = "\n".join([model.tokenizer.template.calls.write("count", {"legs": 2})] * 2)
+    two = "\n".join([model.tokenizer.template.call_format.write("count", {"legs": 2})] * 2)
     for choice in ("auto", "required"):
         assert model.allows(two, tools=[COUNT], tool_choice=choice)
         assert not model.allows(two, tools=[COUNT], tool_choice=choice, parallel_tool_calls=False)
@@ -253,7 +253,7 @@ def test_a_schema_of_any_shape_is_taken_or_refused(front, name):
         parts = {draw.choice(keywords): junk(depth - 1) for _ in range(draw.randint(1, 2))}
         return parts if draw.random() < 0.7 else list(parts.values())
 
-    taken, written = 0, model.tokenizer.template.calls.write("f", {"a": 1})
+    taken, written = 0, model.tokenizer.template.call_format.write("f", {"a": 1})
     for _ in range(150):
         tools = [Tool(name="f", parameters={"properties": {"a": junk(3)}, draw.choice(keywords): junk(2)})]
         assert model.answer(written, tools=tools, **DIRECT).events[0] == ("call", "f")
@@ -313,5 +313,5 @@ def test_a_repeated_grammar_is_validated_once(front, monkeypatch):
 
 
 def test_llguidance_is_not_imported_before_it_is_needed():
-    code = "import sys, radixserve.server.text.grammar.answer; sys.exit('llguidance' in sys.modules)"
+    code = "import sys, radixserve.server.text.structured_output; sys.exit('llguidance' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

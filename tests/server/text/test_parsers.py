@@ -122,7 +122,7 @@ FLAT = [(name, written, events) for name, cases in CASES.items() for written, ev
 
 def parser_of(model):
     chat, template = Chat(messages=[{"role": "user", "content": ""}], tools=TOOLS), model.tokenizer.template
-    layout = template.layout(chat, template.render(chat))
+    layout = template.answer_format(chat, template.render(chat))
     return lambda: layout.parser(chat)
 
 

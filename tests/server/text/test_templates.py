@@ -65,7 +65,7 @@ def test_every_published_template_is_tried(shared):
 
 def test_a_templates_own_call_parses_back_fits_the_grammar_and_stays_cached(case):
     name, model = case
-    assert model.tokenizer.template.calls is FORMATS[FORMAT_OF[name]]
+    assert model.tokenizer.template.call_format is FORMATS[FORMAT_OF[name]]
     assert model.tokenizer.template.parses_reasoning == (name in THINKING)
     thought = [("reasoning", "Let me look.")] * (name in THINKING)
     said = {"role": "assistant", "tool_calls": [call("find", json.dumps(ARGUMENTS))]}
@@ -88,7 +88,7 @@ def test_a_templates_own_call_parses_back_fits_the_grammar_and_stays_cached(case
 def test_text_beside_calls_is_returned_so_that_the_next_turn_repeats_it(shared, front, name):
     model, xml = front(shared / f"models/templates/{name}.jinja"), PUBLISHED[name] == "qwen3_coder"
     thought = {"Qwen3": "<think>\nHm.\n</think>\n\n", "Qwen3.5-4B": "Hm.\n</think>\n\n"}.get(name, "")
-    calls = [model.tokenizer.template.calls.write("find", {"q": q}) for q in "ab"]
+    calls = [model.tokenizer.template.call_format.write("find", {"q": q}) for q in "ab"]
     for gap in ["\n\n"] if xml else ["\n", "\n\n", " \n"]:
         written = f"{thought}I will look.{gap}{calls[0]}\n{calls[1]}"
         events = model.answer(written, messages=ASKED, tools=TOOLS).events

@@ -1,9 +1,12 @@
+import functools
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from radixserve.cache import RadixKey
+from radixserve.models.tokenizer import load_tokenizer
 from radixserve.prefix import common_tokens
 from radixserve.scheduler.messages import Generate, Output
 from radixserve.server.text.boundaries import boundaries
@@ -74,8 +77,8 @@ def test_sentencepiece_tokens_have_their_true_bytes(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["Llama-3.1", "Llama-3.2", "Qwen2.5", "Qwen3", "Qwen3-Instruct-2507"])
-def test_published_templates_get_parts_and_the_developer_role(shared, tiny, name):
-    tokenizer = Tokenizer(tiny(), str(shared / f"models/templates/{name}.jinja"))
+def test_published_templates_get_parts_and_the_developer_role(shared, front, name):
+    tokenizer = front(shared / f"models/templates/{name}.jinja").tokenizer
     parts = [{"type": "text", "text": "Be "}, {"type": "text", "text": "brief."}]
     rich = [{"role": role, "content": parts} for role in ("developer", "user", "assistant", "user")]
     plain = [{"role": role, "content": "Be brief."} for role in ("system", "user", "assistant", "user")]
@@ -83,8 +86,14 @@ def test_published_templates_get_parts_and_the_developer_role(shared, tiny, name
     assert render(tokenizer, rich).count("Be brief.") == 4
 
 
+# A published tokenizer is slow to load, so every template shares one. Each Tokenizer replaces the shared
+# tokenizer's chat template, so only the newest Tokenizer can be used.
+load_once = functools.cache(load_tokenizer)
+
+
 @pytest.mark.parametrize("question", ["Why?", "Why do owls hunt at night? " * 40])
-def test_boundaries_are_where_other_chats_and_the_next_turn_part(shared, vocabulary, question):
+def test_boundaries_are_where_other_chats_and_the_next_turn_part(shared, vocabulary, question, monkeypatch):
+    monkeypatch.setattr("radixserve.server.text.tokenizer.load_tokenizer", load_once)
     system = {"role": "system", "content": "You know all about owls. " * 5}
     chat = [system, {"role": "user", "content": question}]
     other = [system, {"role": "user", "content": "Name one."}]
@@ -100,26 +109,26 @@ def test_boundaries_are_where_other_chats_and_the_next_turn_part(shared, vocabul
         )
 
 
-def test_two_user_messages_in_a_row_are_joined_only_where_the_template_insists(tiny, tmp_path):
+def test_two_user_messages_in_a_row_are_joined_only_where_the_template_insists(folders, tmp_path):
     chat = Chat(messages=[{"role": "user", "content": text} for text in "ab"])
-    assert Tokenizer(tiny()).template.render(chat) == "<s>[user]a[user]b"
+    assert Tokenizer(folders[False]).template.render(chat) == "<s>[user]a[user]b"
     (strict := tmp_path / "strict.jinja").write_text(
         "{{ raise_exception('Take turns.') if messages[1:] and messages[1].role == 'user' }}"
         "{{ messages[0].content }}"
     )
-    template = Tokenizer(tiny(), str(strict)).template
+    template = Tokenizer(folders[False], str(strict)).template
     assert template.render(chat) == "a\n\nb"
     assert template.render(Chat(messages=[{"role": "assistant", "content": "Hi"}, *chat.messages])) == ""
 
 
-def test_messages_as_other_servers_wrote_them_are_read(tiny):
+def test_messages_as_other_servers_wrote_them_are_read(folders):
     messages = [
         {"role": "assistant", "refusal": "No.", "reasoning": {"effort": "low"}, "tool_calls": {}},
         {"role": "assistant", "content": [{"type": "refusal", "refusal": "Never."}], "function_call": None},
         {"role": "tool", "tool_call_id": 7, "content": ["a", "b"]},
     ]
     assert (
-        Tokenizer(tiny())
+        Tokenizer(folders[False])
         .template.render(Chat(messages=messages))
         .startswith("<s>[assistant]No.[assistant]Never.[user]<tool_response>\nab")
     )
