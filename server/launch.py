@@ -1,18 +1,40 @@
-"""Serves a model over HTTP."""
+"""Serves a model over HTTP, as a single server or as replicas behind a gateway."""
 
-from radixserve.server.cluster import serve_replicas
+from functools import partial
+from importlib.util import find_spec
+
+from radixserve.errors import LoadError
 from radixserve.server.listening import listening
 from radixserve.server.options import ServerOptions
-from radixserve.server.startup import SCHEDULER_MODULE, open_service
+from radixserve.server.startup import SCHEDULER_MODULE, keep_torch_out, open_service
 
 
 def serve(model: str, options: ServerOptions, scheduler_module: str = SCHEDULER_MODULE) -> None:
     """Run the server until it is told to stop. Tests and benchmarks may give their own scheduler module."""
     if options.dp_size > 1 or options.ray_address:
-        return serve_replicas(model, options)
+        return _serve_replicas(model, options)
     with listening(options) as listener, open_service(model, options, scheduler_module) as service:
-        # These import transformers, which takes seconds. The scheduler process must be started first.
-        from radixserve.server.api.access import guarded
+        # This imports transformers, which takes seconds. The scheduler process must be started first.
         from radixserve.server.api.app import create_app
 
-        listener.run(guarded(create_app(service), options), service.link.deliver, service.link.close)
+        listener.run(create_app(service), service.link.deliver, service.link.close)
+
+
+def _serve_replicas(model: str, options: ServerOptions) -> None:
+    """Start the replicas, and run the gateway in this process."""
+    if options.nnodes > 1:
+        raise LoadError("A replica's ranks share one machine. Leave out --nnodes, or else the replicas.")
+    if not (find_spec("ray") and find_spec("aiohttp")):
+        raise LoadError("--dp-size and --ray-address need Ray. Run pip install 'radixserve[cluster]'.")
+    from radixserve.server.cluster.supervisor import supervised
+
+    keep_torch_out()
+    with listening(options) as listener, supervised(model, options) as supervisor:
+        # These imports take seconds, so they overlap with the replicas' loading of the model.
+        from radixserve.server.api.access import guarded
+        from radixserve.server.cluster.gateway import create_gateway
+        from radixserve.server.cluster.replica_set import ReplicaSet
+
+        replicas = ReplicaSet(supervisor.wait_until_ready(), supervisor.api_key)
+        app = guarded(create_gateway(replicas), options)
+        listener.run(app, partial(replicas.watch, supervisor.poll), replicas.close)

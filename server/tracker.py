@@ -124,9 +124,8 @@ class RequestTracker:
         output.cached_tokens = tracked.cached_tokens
         if tracked.crashes and len(tracked.output) >= (tracked.sent_at or 0) + PROOF_TOKENS:
             self._clear_suspicion(tracked)
-        if (
-            output.finish == "abort" and not tracked.cut
-        ):  # This abort was a pause, which the reader must not see.
+        if output.finish == "abort" and not tracked.cut:
+            # This abort was a pause, which the reader must not see.
             output.finish, tracked.sent_at, tracked.pausing = None, None, False
             self._clear_suspicion(tracked)
             self._paused.setdefault(tracked.queue, []).append(tracked)
@@ -162,7 +161,7 @@ class RequestTracker:
     def crashed(self) -> int:
         """Take back every request from a scheduler that has crashed.
 
-        If a suspect was running alone, it fails, and the request_id of crashes that it caused is returned.
+        If a suspect was running alone, it fails, and the number of crashes that it caused is returned.
         Otherwise the result is 0.
         """
         blamed = 0

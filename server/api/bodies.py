@@ -1,7 +1,7 @@
 """The base models and validators for the JSON bodies of every protocol."""
 
 import dataclasses
-from typing import Annotated, Any, ClassVar, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_validator
 from pydantic_core import PydanticCustomError
@@ -14,6 +14,24 @@ from radixserve.server.text.pins import cache_control_seconds, retention_seconds
 # prompt for each answer.
 MAX_REQUEST_TOKENS = 2**22
 SAMPLING_NAMES = {field.name for field in dataclasses.fields(SamplingParams)}
+# For an unsupported field whose job another field does, this is the advice that its error gives.
+INSTEAD = {
+    "add_special_tokens": "Give prompt as token ids, to which nothing is added",
+    "chat_template": "Start the server with --chat-template",
+    "function_call": "Use tool_choice",
+    "functions": "Use tools, in /v1/chat/completions",
+    "guided_grammar": "Use ebnf",
+    "guided_json": "Use response_format",
+    "input_ids": "Give the token ids as prompt, in /v1/completions",
+    "prompt": "Use instructions and input",
+    "prompt_logprobs": "Use echo and logprobs, in /v1/completions",
+    "structured_outputs": "Use response_format, regex or ebnf",
+    **dict.fromkeys(["allowed_token_ids", "bad_words"], "Use logit_bias to favour or ban tokens"),
+    **dict.fromkeys(["conversation", "previous_response_id"], "Send the whole conversation as input"),
+    **dict.fromkeys(["guided_choice", "guided_regex"], "Use regex"),
+    **dict.fromkeys(["json_schema", "response_format"], "Use text.format"),
+    **dict.fromkeys(["tool_choice", "tools"], "Use /v1/chat/completions, which takes tools"),
+}
 
 T = TypeVar("T")
 # Many[T] is a list whose validation stops at the first bad entry. Describing a million errors would take
@@ -44,7 +62,7 @@ class Fields(BaseModel):
         given = {name: value for name, value in data.items() if value is not None}
         for name in cls.UNSUPPORTED:
             if name in given and not cls._is_neutral(name, given[name]):
-                raise RequestError(f"{name} is not supported. Leave it out.", name)
+                raise RequestError(f"{name} is not supported. {INSTEAD.get(name, 'Leave it out')}.", name)
         return given
 
     @classmethod
@@ -52,14 +70,35 @@ class Fields(BaseModel):
         return value in cls.UNSUPPORTED[name]
 
 
-class PinFields(Fields):
-    """Anthropic's and OpenAI's fields for pinning the whole prompt in the cache."""
+class Cacheable(Fields):
+    """An object that can carry `cache_control`, which pins the prompt up to the end of that object."""
 
     cache_control: Any = None
+
+
+class Function(Fields):
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool = False
+
+
+class JsonSchemaFormat(Fields):
+    type: Literal["json_schema"]
+    schema_: dict[str, Any] = Field(alias="schema")
+
+
+class RequestFields(Cacheable):
+    """The fields that a request to generate has in all of OpenAI's and Anthropic's APIs."""
+
+    model: str | None = None
+    stream: bool = False
+    seed: int | None = None
+    cache_salt: str | None = None
     prompt_cache_retention: str | None = None
 
     def cache_ttl(self) -> float | None:
-        """Return the longer of the two times, in seconds, or None if neither field is given."""
+        """Return the seconds to pin the whole prompt for: the longer time, if both fields give one."""
         asked = cache_control_seconds(self.cache_control), retention_seconds(self.prompt_cache_retention)
         return max(filter(None, asked), default=None)
 

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Iterable
 from typing import Any
 
 from fastapi import Response
@@ -34,6 +34,23 @@ def new_id(prefix: str) -> str:
     return prefix + uuid.uuid4().hex
 
 
+async def until_disconnect(receive: Receive, work: Coroutine[Any, Any, None]) -> None:
+    """Run `work`, and cancel it if the client disconnects first."""
+
+    async def wait_for_disconnect() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    disconnect, working = asyncio.create_task(wait_for_disconnect()), asyncio.create_task(work)
+    disconnect.add_done_callback(lambda _: working.cancel())
+    try:
+        await asyncio.wait([working])
+    finally:
+        disconnect.cancel()  # Its callback also cancels the work, if that is still running.
+    if not working.cancelled():
+        working.result()
+
+
 def status_and_message(error: Exception) -> tuple[int, str]:
     if isinstance(error, HTTPException):
         return error.status_code, error.detail
@@ -41,11 +58,6 @@ def status_and_message(error: Exception) -> tuple[int, str]:
         if isinstance(error, kind):
             return status, str(error)
     return 500, f"The request failed with a {type(error).__name__}. The server's log tells more."
-
-
-def log_if_unexpected(error: Exception) -> None:
-    if not isinstance(error, (HTTPException, *STATUSES)):
-        log.error("A request failed.", exc_info=error)
 
 
 def error_json(error: Exception) -> Json:
@@ -66,13 +78,19 @@ class Writer(ABC):
 
     def __init__(self, stream: bool) -> None:
         self.stream = stream
+        self.output_tokens = self.reasoning_tokens = 0
+
+    def count(self, part: Completion) -> None:
+        """Add a part's tokens to the usage. A subclass calls this once for each part that it writes."""
+        self.output_tokens += len(part.token_ids)
+        self.reasoning_tokens += part.reasoning_tokens
 
     @abstractmethod
     def whole(self, answers: list[Completion]) -> Any:
         """Return the body of a reply that is not streamed."""
 
     @abstractmethod
-    def events(self, part: Completion) -> list[Json]:
+    def events(self, part: Completion) -> Iterable[Json]:
         """Return the stream's events for one new part of an answer."""
 
     def closing(self) -> list[Json]:
@@ -100,16 +118,7 @@ class AnswerResponse(Response):
         self._writer, self._parts, self._may_be_refused = writer, parts, may_be_refused
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # The body has been read, so the only message left to receive is the client's disconnect.
-        disconnect = asyncio.ensure_future(receive())
-        answering = asyncio.create_task(self._answer(scope, receive, send))
-        disconnect.add_done_callback(lambda _: answering.cancel())
-        try:
-            await asyncio.wait([answering])
-        finally:
-            disconnect.cancel()  # Its callback also cancels the answer, if that is still running.
-        if not answering.cancelled():
-            answering.result()
+        await until_disconnect(receive, self._answer(scope, receive, send))
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with contextlib.aclosing(self._parts):
@@ -152,5 +161,6 @@ class AnswerResponse(Response):
                 yield await with_scores(_logprob_count(parts), self._encode_parts, parts)
             yield b"".join(map(self._encode_event, self._writer.closing()))
         except Exception as error:
-            log_if_unexpected(error)
+            if not isinstance(error, (HTTPException, *STATUSES)):
+                log.error("A request failed.", exc_info=error)
             yield self._encode_event(self._writer.failure(error))

@@ -6,25 +6,21 @@ It proxies every other request to one replica.
 
 import asyncio
 import time
-from collections import Counter
 from typing import Any, Self
 
-from fastapi import FastAPI, Request, Response
+from fastapi import FastAPI, Response
 from msgspec import json
-from starlette.exceptions import HTTPException
 
+from radixserve.server.api.app import handle_bodies_and_errors
 from radixserve.server.api.bodies import Fields
 from radixserve.server.api.insight.metrics import CONTENT_TYPE
-from radixserve.server.api.refusal import Refusal
-from radixserve.server.api.routing import LargeBodies, Route
-from radixserve.server.api.transport import STATUSES, json_response, status_and_message
+from radixserve.server.api.transport import json_response
 from radixserve.server.cluster import merging
 from radixserve.server.cluster.prompts import read_prompt
 from radixserve.server.cluster.proxy import ProxyResponse
 from radixserve.server.cluster.replica_set import NONE_UP, SILENT_SECONDS, Member, ReplicaLost, ReplicaSet
 from radixserve.server.cluster.router import Prompt
 from radixserve.server.link import SchedulerGone
-from radixserve.server.options import ServerOptions
 
 GENERATING = ("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages", "/generate")
 METHODS = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"]
@@ -42,17 +38,9 @@ class RawBody(Fields):
         return cls.model_construct(content=content, prompt=read_prompt(content))
 
 
-def create_gateway(replicas: ReplicaSet, options: ServerOptions) -> FastAPI:
+def create_gateway(replicas: ReplicaSet) -> FastAPI:
     app = FastAPI(openapi_url=None)  # /openapi.json is proxied to a replica.
-    app.router.route_class, app.state.large_bodies = Route, LargeBodies()
-    errors = Counter[str]()
-
-    async def refuse(request: Request, error: Exception) -> Response:
-        errors[str(status_and_message(error)[0])] += 1
-        return Refusal(error)
-
-    for kind in (HTTPException, *STATUSES, Exception):
-        app.add_exception_handler(kind, refuse)
+    handle_bodies_and_errors(app)
 
     async def ask(member: Member, method: str, path: str, body: bytes) -> Response | None:
         try:
@@ -112,7 +100,7 @@ def create_gateway(replicas: ReplicaSet, options: ServerOptions) -> FastAPI:
     @app.get("/metrics")
     async def metrics() -> Response:
         texts = await get_from_healthy("/metrics")
-        text = await asyncio.to_thread(merging.metrics, texts, len(replicas.members), dict(errors))
+        text = await asyncio.to_thread(merging.metrics, texts, len(replicas.members), dict(app.state.errors))
         return Response(text, media_type=CONTENT_TYPE)
 
     @app.get("/dashboard")
@@ -133,7 +121,7 @@ def create_gateway(replicas: ReplicaSet, options: ServerOptions) -> FastAPI:
             member.heartbeat._asdict() | {"trouble": member.trouble, "open_requests": open_requests}
             for member, open_requests in zip(replicas.members, replicas.router.open.tolist(), strict=True)
         ]
-        return json_response(described[0] | {"dp_size": options.dp_size, "internal_states": internal})
+        return json_response(described[0] | {"dp_size": len(replicas.members), "internal_states": internal})
 
     async def generate(body: RawBody) -> Response:
         return ProxyResponse(replicas, body.content, body.prompt, fills_cache=True)

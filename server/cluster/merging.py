@@ -1,44 +1,33 @@
 """Merges the replicas' metrics and dashboard data into one reply each."""
 
-from collections.abc import Iterator
 from typing import Any
 
-from prometheus_client import Metric, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client import Metric
 from prometheus_client.parser import text_string_to_metric_families
-from prometheus_client.registry import Collector
 
-from radixserve.server.api.insight.metrics import HTTP_ERRORS, PREFIX
+from radixserve.server.api.insight.metrics import HTTP_ERRORS, labelled, render
 from radixserve.server.api.transport import Json
 
 MAX_PICTURES = 8  # The dashboard draws this many replicas' trees. More would be too thin to see.
 
 
-class _Labelled(Collector):
-    """Every replica's series with a `replica` label added, and the gateway's own series."""
-
-    def __init__(self, texts: dict[int, bytes], replicas: int, errors: dict[str, int]) -> None:
-        self._texts, self._replicas, self._errors = texts, replicas, errors
-
-    def collect(self) -> Iterator[Metric]:
-        up = GaugeMetricFamily(f"{PREFIX}replica_up", "Whether it answered", labels=["replica"])
-        for number in range(self._replicas):
-            up.add_metric([str(number)], number in self._texts)
-        errors = CounterMetricFamily(PREFIX + HTTP_ERRORS[0], HTTP_ERRORS[1], labels=["status", "replica"])
-        for status, count in self._errors.items():
-            errors.add_metric([status, "gateway"], count)
-        families: dict[str, Metric] = {up.name: up, errors.name: errors}
-        for number, text in self._texts.items():
-            for own in text_string_to_metric_families(text.decode()):
-                family = families.setdefault(own.name, Metric(own.name, own.documentation, own.type))
-                for sample in own.samples:
-                    family.add_sample(sample.name, sample.labels | {"replica": str(number)}, sample.value)
-        yield from families.values()
-
-
 def metrics(texts: dict[int, bytes], replicas: int, errors: dict[str, int]) -> bytes:
-    """Merge the /metrics texts, given by replica number. `errors` counts the gateway's own, by status."""
-    return generate_latest(_Labelled(texts, replicas, errors))
+    """Merge the replicas' /metrics texts, given by replica number, and label each series with its replica.
+
+    `errors` counts the gateway's own error replies by status.
+    """
+    up = labelled(
+        "replica_up", "Whether it answered", "replica", {str(n): n in texts for n in range(replicas)}
+    )
+    sources = {"gateway": [labelled(*HTTP_ERRORS, "status", errors)]}
+    sources |= {str(n): list(text_string_to_metric_families(text.decode())) for n, text in texts.items()}
+    merged = {up.name: up}
+    for replica, families in sources.items():
+        for own in families:
+            family = merged.setdefault(own.name, Metric(own.name, own.documentation, own.type))
+            for sample in own.samples:
+                family.add_sample(sample.name, sample.labels | {"replica": replica}, sample.value)
+    return render(merged.values())
 
 
 def dashboard(states: list[Json]) -> Json:

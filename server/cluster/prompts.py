@@ -3,7 +3,7 @@
 from array import array
 from typing import Any
 
-from msgspec import Struct, json
+from msgspec import json
 
 from radixserve.server.cluster.router import Prompt
 
@@ -12,39 +12,22 @@ IGNORED = frozenset(["cache_control", "id", "signature", "status", "type"])
 MAX_VALUES = 2**16  # Only this many JSON values of a chat are read, which bounds the time that it takes.
 
 
-class _Body(Struct):
-    """The fields, of all protocols together, that decide a request's prefix."""
-
-    tools: Any = None
-    system: Any = None
-    instructions: Any = None
-    messages: Any = None
-    input: Any = None
-    prompt: Any = None
-    text: Any = None
-    input_ids: Any = None
-    cache_salt: Any = None
-    extra_key: Any = None
-    prompt_cache_key: Any = None
-
-
 def read_prompt(content: bytes) -> Prompt:
     """Read what a request is routed by. A batch is routed by its first prompt.
 
     An invalid body gives an empty prompt, and the replica that gets it tells the client what is wrong.
     """
     try:
-        body = json.decode(content, type=_Body)
-        if chat := body.messages or body.input:
+        body = json.decode(content, type=dict[str, Any])
+        if chat := body.get("messages") or body.get("input"):
             turns = [{"role": "user", "content": chat}] if isinstance(chat, str) else chat
-            tokens = _text([body.tools, body.system, body.instructions, turns])
+            tokens = _text([body.get("tools"), body.get("system"), body.get("instructions"), turns])
         else:
-            tokens = _tokens(body.prompt or body.text or body.input_ids or "")
+            tokens = _tokens(body.get("prompt") or body.get("text") or body.get("input_ids") or "")
     except (ValueError, TypeError, OverflowError, RecursionError):
         return Prompt()
-    return Prompt(
-        tokens, _first_string(body.cache_salt or body.extra_key), _first_string(body.prompt_cache_key)
-    )
+    salt = body.get("cache_salt") or body.get("extra_key")
+    return Prompt(tokens, _first_string(salt), _first_string(body.get("prompt_cache_key")))
 
 
 def _first_string(value: Any) -> str | None:

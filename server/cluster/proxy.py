@@ -1,6 +1,5 @@
 """Forwards a request to one replica, and the replica's reply to the client."""
 
-import asyncio
 import contextlib
 from collections.abc import AsyncGenerator
 
@@ -10,7 +9,7 @@ from msgspec import json
 from starlette.types import Message, Receive, Scope, Send
 
 from radixserve.server.api import anthropic
-from radixserve.server.api.transport import error_json
+from radixserve.server.api.transport import error_json, until_disconnect
 from radixserve.server.cluster.replica_set import Member, ReplicaLost, ReplicaSet
 from radixserve.server.cluster.router import Prompt
 
@@ -35,15 +34,7 @@ class ProxyResponse(Response):
         self._retried_full = False  # A 429 sends the request to another replica only once.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        disconnect = asyncio.create_task(_wait_for_disconnect(receive))
-        forwarding = asyncio.create_task(self._forward(scope, send))
-        disconnect.add_done_callback(lambda _: forwarding.cancel())
-        try:
-            await asyncio.wait([forwarding])
-        finally:
-            disconnect.cancel()
-        if not forwarding.cancelled():
-            forwarding.result()
+        await until_disconnect(receive, self._forward(scope, send))
 
     async def _forward(self, scope: Scope, send: Send) -> None:
         router, attempts, spare = self._replicas.router, 0, None
@@ -89,11 +80,6 @@ class ProxyResponse(Response):
         if not self._events_sent:
             await send(_response_start(reply, member))
         return content
-
-
-async def _wait_for_disconnect(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
 
 
 def _response_start(reply: aiohttp.ClientResponse, member: Member) -> Message:

@@ -60,11 +60,10 @@ class Replica:
         memory = cluster[ray.get_runtime_context().get_node_id()]["memory"]
         options = resources.share_of_node(options, list(cluster.values()), memory)
         service = await asyncio.to_thread(self._cleanup.enter_context, open_service(model, options))
-        # These import transformers, which takes seconds. The scheduler process must be started first.
-        from radixserve.server.api.access import guarded
+        # This imports transformers, which takes seconds. The scheduler process must be started first.
         from radixserve.server.api.app import create_app
 
-        server = uvicorn.Server(configure(guarded(create_app(service), options)))
+        server = uvicorn.Server(configure(create_app(service)))
         host = ray.util.get_node_ip_address()
         listener = self._cleanup.enter_context(new_socket(host))
         listener.bind((host, 0))

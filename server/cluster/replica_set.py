@@ -6,6 +6,7 @@ import logging
 import math
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from time import monotonic
 
 import aiohttp
@@ -19,7 +20,7 @@ log = logging.getLogger(__name__)
 SILENT_SECONDS = 5  # After this long without a heartbeat, a replica gets no new requests.
 LOST_SECONDS = 30  # After this long, its open requests are given up too.
 CONNECT_SECONDS = 5
-NONE_UP = "No replica is serving. Ray is restarting them, so try again shortly."
+NONE_UP = "No replica is serving. They are being restarted, so try again shortly."
 
 
 class ReplicaLost(SchedulerGone):
@@ -62,7 +63,15 @@ class ReplicaSet:
         self.router = Router(len(heartbeats), sum(each.pool_tokens for each in heartbeats) // len(heartbeats))
         self._api_key = api_key
         self._closed = ""  # why the gateway is closing, once it is
-        self._session: aiohttp.ClientSession | None = None
+
+    @cached_property
+    def _session(self) -> aiohttp.ClientSession:
+        """The HTTP client. It is made on first use, because it needs the running event loop."""
+        return aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),
+            headers={"authorization": f"Bearer {self._api_key}", "content-type": "application/json"},
+            timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS),
+        )
 
     def choose(self, prompt: Prompt) -> Member:
         if self._closed or (number := self.router.choose(prompt)) is None:
@@ -84,12 +93,6 @@ class ReplicaSet:
 
         Leaving the block early closes the connection, which makes the replica abort the request.
         """
-        if not self._session:
-            self._session = aiohttp.ClientSession(
-                connector=aiohttp.TCPConnector(limit=0),
-                headers={"authorization": f"Bearer {self._api_key}", "content-type": "application/json"},
-                timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS),
-            )
         url = member.heartbeat.url + target
         try:
             async with asyncio.timeout(None) as deadline:
@@ -117,8 +120,7 @@ class ReplicaSet:
             self.close(str(error))
             raise
         finally:
-            if self._session:
-                await self._session.close()
+            await self._session.close()
 
     def close(self, reason: str) -> None:
         """Fail the open requests, and any that follow."""

@@ -69,9 +69,8 @@ class Router:
         self.open = np.zeros(replicas, np.int64)  # each replica's open requests
         self._pool_blocks = pool_tokens / BLOCK_TOKENS  # one replica's KV cache
         self._capacity = min(int(CAPACITY_FACTOR * replicas * self._pool_blocks), MAX_BLOCKS)
-        self._recent_blocks = np.zeros(
-            replicas
-        )  # each replica's new blocks, decaying as the caches turn over
+        # This counts each replica's new blocks, and decays as the caches turn over.
+        self._recent_blocks = np.zeros(replicas)
         self._tree = Tree()
         self._holders: dict[Node, int] = {}  # for each node, a bit mask of the replicas that hold it
 

@@ -9,18 +9,12 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import model_validator
 from pydantic_core import PydanticCustomError
 
-from radixserve.server.api.bodies import Fields, Many, string_shorthand, tagged_union
+from radixserve.server.api.bodies import Cacheable, Fields, Many, string_shorthand, tagged_union
 from radixserve.server.api.transport import Json
 
 # Claude Code opens its system prompt with this line. The line differs in each request, so it is removed:
 # otherwise nothing after it would ever hit the cache.
 BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
-
-
-class Cacheable(Fields):
-    """A block that can carry `cache_control`, which pins the prompt up to that block."""
-
-    cache_control: Any = None
 
 
 class Text(Cacheable):

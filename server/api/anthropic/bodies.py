@@ -6,7 +6,15 @@ from pydantic import Field
 
 from radixserve.errors import RequestError
 from radixserve.server.api.anthropic.blocks import Message, Texts, chat_messages
-from radixserve.server.api.bodies import Fields, Many, PinFields, sampling_settings, tagged_union
+from radixserve.server.api.bodies import (
+    Cacheable,
+    Fields,
+    JsonSchemaFormat,
+    Many,
+    RequestFields,
+    sampling_settings,
+    tagged_union,
+)
 from radixserve.server.text.chat import MAX_TOOLS, Chat, Tool
 from radixserve.server.text.conversation import MAX_MESSAGES
 from radixserve.server.text.params import MAX_STOP_LENGTH, MAX_STOPS
@@ -16,12 +24,11 @@ from radixserve.server.text.params import MAX_STOP_LENGTH, MAX_STOPS
 MEDIUM_BUDGET, HIGH_BUDGET = 4096, 16_384
 
 
-class CustomTool(Fields):
+class CustomTool(Cacheable):
     name: str
     description: str | None = None
     input_schema: dict[str, Any]
     strict: bool = False
-    cache_control: Any = None
 
 
 class ToolChoice(Fields):
@@ -40,14 +47,9 @@ class ThinkingOptions(Fields):
         return "low" if budget < MEDIUM_BUDGET else "medium" if budget < HIGH_BUDGET else "high"
 
 
-class Format(Fields):
-    type: Literal["json_schema"]
-    schema_: dict[str, Any] = Field(alias="schema")
-
-
 class OutputOptions(Fields):
     effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
-    format: Format | None = None
+    format: JsonSchemaFormat | None = None
 
 
 class PromptBody(Fields):
@@ -111,16 +113,13 @@ class PromptBody(Fields):
         )
 
 
-class MessageBody(PromptBody, PinFields):
+class MessageBody(PromptBody, RequestFields):
     max_tokens: int = Field(ge=0)
-    stream: bool = False
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
     stop_sequences: Many[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]] = Field([], max_length=MAX_STOPS)
-    output_format: Format | None = None  # where older SDKs put output_config.format
-    seed: int | None = None
-    cache_salt: str | None = None
+    output_format: JsonSchemaFormat | None = None  # where older SDKs put output_config.format
 
     def params(self) -> dict[str, Any]:
         form = self.output_config.format or self.output_format

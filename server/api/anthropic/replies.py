@@ -57,7 +57,6 @@ class MessageWriter(Writer):
         self._shows_thinking = body.effort != "none"
         self._started = False
         self._blocks: list[str] = []  # for each content block so far, the kind of Event that began it
-        self._output_tokens = self._thinking_tokens = 0
 
     def whole(self, answers: list[Completion]) -> Json:
         (answer,) = answers
@@ -69,13 +68,10 @@ class MessageWriter(Writer):
                 content.append(self._begin_block(kind, text))
         return {**self._head, "content": content, **self._ending(answer), "usage": self._usage(answer)}
 
-    def events(self, part: Completion) -> list[Json]:
-        return list(self._events(part))
-
     def failure(self, error: Exception) -> Json:
         return error_json(error)
 
-    def _events(self, part: Completion) -> Iterator[Json]:
+    def events(self, part: Completion) -> Iterator[Json]:
         if not self._started:
             self._started = True
             empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
@@ -98,8 +94,7 @@ class MessageWriter(Writer):
 
         Some models think even when told not to. That reasoning is hidden.
         """
-        self._output_tokens += len(part.token_ids)
-        self._thinking_tokens += part.reasoning_tokens
+        self.count(part)
         return [event for event in part.events if self._shows_thinking or event.kind != "reasoning"]
 
     def _begin_block(self, kind: str, text: str) -> Json:
@@ -133,8 +128,8 @@ class MessageWriter(Writer):
             "input_tokens": part.prompt_tokens - part.cached_tokens,
             "cache_read_input_tokens": part.cached_tokens,
             "cache_creation_input_tokens": 0,
-            "output_tokens": self._output_tokens,
-            "output_tokens_details": {"thinking_tokens": self._thinking_tokens},
+            "output_tokens": self.output_tokens,
+            "output_tokens_details": {"thinking_tokens": self.reasoning_tokens},
         }
 
 

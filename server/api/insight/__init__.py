@@ -47,7 +47,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
     @app.get("/metrics")
     async def prometheus() -> Response:
         snapshot = await link.ask(Inspect(next(intake.ids)), Snapshot)
-        text = metrics.render(snapshot, link.restarts, app.state.errors)
+        text = metrics.render(metrics.families(snapshot, link.restarts, app.state.errors))
         return Response(text, media_type=metrics.CONTENT_TYPE)
 
     @app.get("/dashboard")

@@ -1,6 +1,6 @@
 """Renders a snapshot of the scheduler in Prometheus's text format."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import accumulate
 
 from prometheus_client import Metric, generate_latest
@@ -42,7 +42,7 @@ TIERS = {
 }
 
 
-def _labelled(name: str, help: str, label: str, values: Mapping[str, float]) -> Metric:
+def labelled(name: str, help: str, label: str, values: Mapping[str, float]) -> Metric:
     """Build a metric with one sample for each value of `label`. A name ending in _total is a counter."""
     kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
     family = kind(PREFIX + name, help, labels=[label])
@@ -51,34 +51,32 @@ def _labelled(name: str, help: str, label: str, values: Mapping[str, float]) -> 
     return family
 
 
-class _SnapshotCollector(Collector):
-    def __init__(self, snapshot: Snapshot, restarts: int, errors: Mapping[str, int]) -> None:
-        self._snapshot, self._restarts, self._errors = snapshot, restarts, errors
-
-    def collect(self) -> Iterator[Metric]:
-        now = self._snapshot
-        yield CounterMetricFamily(f"{PREFIX}restarts", "Schedulers that replaced another", self._restarts)
-        yield _labelled(*HTTP_ERRORS, "status", self._errors)
-        yield _labelled(
-            "requests", "Open requests", "state", {"running": now.running, "waiting": now.waiting}
-        )
-        yield _labelled("finished_requests_total", "Ended requests", "reason", now.finished)
-        for name, help in COUNTS.items():
-            yield CounterMetricFamily(PREFIX + name, help, now.counts[name])
-        yield _labelled("cached_tokens_total", "Prompt tokens reused", "tier", now.cached)
-        rates = {tier: count / max(now.counts["prompt_tokens"], 1) for tier, count in now.cached.items()}
-        yield _labelled("hit_rate", "Share of prompt tokens reused, since the start", "tier", rates)
-        for name, help in LATENCIES.items():
-            histogram = now.latencies[name]
-            buckets = list(zip([*map(str, BOUNDS), "+Inf"], accumulate(histogram.counts), strict=True))
-            yield HistogramMetricFamily(f"{PREFIX}{name}_seconds", help, buckets, histogram.seconds)
-        # POOLS and TIERS list their metrics in the order of the fields of a pool's and a tier's record.
-        for label, table, records in (("pool", POOLS, now.pools), ("tier", TIERS, now.tiers)):
-            for i, (name, help) in enumerate(table.items()):
-                yield _labelled(name, help, label, {key: record[i] for key, record in records.items()})
-        use = {name: 1 - (p.available + p.evictable) / p.capacity for name, p in now.pools.items()}
-        yield _labelled("pool_usage", "Share that requests and pins hold", "pool", use)
+def families(now: Snapshot, restarts: int, errors: Mapping[str, int]) -> Iterator[Metric]:
+    """Yield every metric of one server. `errors` counts its error replies by status."""
+    yield CounterMetricFamily(f"{PREFIX}restarts", "Schedulers that replaced another", restarts)
+    yield labelled(*HTTP_ERRORS, "status", errors)
+    yield labelled("requests", "Open requests", "state", {"running": now.running, "waiting": now.waiting})
+    yield labelled("finished_requests_total", "Ended requests", "reason", now.finished)
+    for name, help in COUNTS.items():
+        yield CounterMetricFamily(PREFIX + name, help, now.counts[name])
+    yield labelled("cached_tokens_total", "Prompt tokens reused", "tier", now.cached)
+    rates = {tier: count / max(now.counts["prompt_tokens"], 1) for tier, count in now.cached.items()}
+    yield labelled("hit_rate", "Share of prompt tokens reused, since the start", "tier", rates)
+    for name, help in LATENCIES.items():
+        histogram = now.latencies[name]
+        buckets = list(zip([*map(str, BOUNDS), "+Inf"], accumulate(histogram.counts), strict=True))
+        yield HistogramMetricFamily(f"{PREFIX}{name}_seconds", help, buckets, histogram.seconds)
+    # POOLS and TIERS list their metrics in the order of the fields of a pool's and a tier's record.
+    for label, table, records in (("pool", POOLS, now.pools), ("tier", TIERS, now.tiers)):
+        for i, (name, help) in enumerate(table.items()):
+            yield labelled(name, help, label, {key: record[i] for key, record in records.items()})
+    use = {name: 1 - (p.available + p.evictable) / p.capacity for name, p in now.pools.items()}
+    yield labelled("pool_usage", "Share that requests and pins hold", "pool", use)
 
 
-def render(snapshot: Snapshot, restarts: int, errors: Mapping[str, int]) -> bytes:
-    return generate_latest(_SnapshotCollector(snapshot, restarts, errors))
+def render(metrics: Iterable[Metric]) -> bytes:
+    class Fixed(Collector):
+        def collect(self) -> Iterable[Metric]:
+            return metrics
+
+    return generate_latest(Fixed())

@@ -5,7 +5,15 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field, StrictBool
 
 from radixserve.errors import RequestError
-from radixserve.server.api.bodies import Fields, Many, PinFields, SamplingFields, sampling_settings
+from radixserve.server.api.bodies import (
+    Cacheable,
+    Fields,
+    Function,
+    Many,
+    RequestFields,
+    SamplingFields,
+    sampling_settings,
+)
 from radixserve.server.text.chat import Chat, Tool, ToolMode
 from radixserve.server.text.conversation import ROLES
 from radixserve.server.text.params import MAX_CHOICES, MAX_LOGPROBS
@@ -51,7 +59,7 @@ class ResponseFormat(NamedSchema):
         return self.json_schema.schema_ if self.type == "json_schema" else None
 
 
-class Body(SamplingFields, PinFields):
+class Body(SamplingFields, RequestFields):
     """The fields that chat completions and completions share."""
 
     UNSUPPORTED: ClassVar = SamplingFields.UNSUPPORTED | {
@@ -66,17 +74,13 @@ class Body(SamplingFields, PinFields):
         "prompt_logprobs": (),
     }
 
-    model: str | None = None
-    stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    seed: int | None = None
     max_tokens: int | None = None
     max_completion_tokens: int | None = Field(None, ge=0)
     min_tokens: int | None = None
     include_stop_str_in_output: bool = False
     response_format: ResponseFormat | None = None
     echo: bool = False
-    cache_salt: str | None = None
 
     def _params(self, default_max_tokens: int | None, logprobs: int | None) -> dict[str, Any]:
         limits = (self.max_completion_tokens, self.max_tokens, default_max_tokens)
@@ -112,17 +116,9 @@ class CompletionBody(Body):
         )
 
 
-class Function(Fields):
-    name: str
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool = False
-
-
-class FunctionTool(Fields):
+class FunctionTool(Cacheable):
     type: Literal["function"] = "function"
     function: Function
-    cache_control: Any = None
 
 
 class AllowedTools(Fields):

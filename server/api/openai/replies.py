@@ -28,7 +28,6 @@ class ChoicesWriter(Writer):
         # The usage counts each prompt once, though it has n answers. This has the latest part of each
         # prompt's first answer.
         self._prompts: dict[int, Completion] = {}
-        self._completion_tokens = self._reasoning_tokens = 0
 
     @abstractmethod
     def _content(self, part: Completion) -> Json:
@@ -52,8 +51,7 @@ class ChoicesWriter(Writer):
 
     def _choice(self, part: Completion) -> Json:
         """Format a part as a choice, and add its tokens to the usage."""
-        self._completion_tokens += len(part.token_ids)
-        self._reasoning_tokens += part.reasoning_tokens
+        self.count(part)
         if part.index % self._n == 0:
             self._prompts[part.index] = part
         logprobs = None if part.logprobs is None else self._logprobs(part.logprobs)
@@ -68,12 +66,12 @@ class ChoicesWriter(Writer):
         prompt_tokens = sum(part.prompt_tokens for part in self._prompts.values())
         return {
             "prompt_tokens": prompt_tokens,
-            "completion_tokens": self._completion_tokens,
-            "total_tokens": prompt_tokens + self._completion_tokens,
+            "completion_tokens": self.output_tokens,
+            "total_tokens": prompt_tokens + self.output_tokens,
             "prompt_tokens_details": {
                 "cached_tokens": sum(part.cached_tokens for part in self._prompts.values())
             },
-            "completion_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
+            "completion_tokens_details": {"reasoning_tokens": self.reasoning_tokens},
         }
 
 

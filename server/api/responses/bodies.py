@@ -7,8 +7,10 @@ from pydantic import Field, field_validator
 from radixserve.errors import RequestError
 from radixserve.server.api.bodies import (
     Fields,
+    Function,
+    JsonSchemaFormat,
     Many,
-    PinFields,
+    RequestFields,
     SamplingFields,
     sampling_settings,
     string_shorthand,
@@ -20,19 +22,15 @@ from radixserve.server.text.conversation import MAX_MESSAGES
 from radixserve.server.text.params import MAX_LOGPROBS
 
 
-class Function(Fields):
+class FunctionTool(Function):
     type: Literal["function"] = "function"
-    name: str
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool = False
 
 
 class Namespace(Fields):
     type: Literal["namespace"]
     name: str = Field(max_length=MAX_NAME_LENGTH)
     description: str = ""
-    tools: Many[Annotated[Function, tagged_union("function", function=Function)]] = Field(
+    tools: Many[Annotated[FunctionTool, tagged_union("function", function=FunctionTool)]] = Field(
         max_length=MAX_TOOLS
     )
 
@@ -53,10 +51,8 @@ class PlainFormat(Fields):
     type: Literal["text", "json_object"] = "text"
 
 
-class SchemaFormat(Fields):
-    type: Literal["json_schema"]
+class SchemaFormat(JsonSchemaFormat):
     name: str = "response"
-    schema_: dict[str, Any] = Field(alias="schema")
     strict: bool | None = None
 
 
@@ -88,26 +84,24 @@ class CacheOptions(Fields):
     UNSUPPORTED: ClassVar = {"prewarm": (False,)}
 
 
-class ResponseBody(SamplingFields, PinFields):
+class ResponseBody(SamplingFields, RequestFields):
     UNSUPPORTED: ClassVar = SamplingFields.UNSUPPORTED | {
         "background": (False,),
         "context_management": ([],),
         "min_tokens": (0,),
         "n": (1,),
         **dict.fromkeys(["conversation", "previous_response_id", "prompt", "moderation"], ()),
-        **dict.fromkeys(["json_schema", "response_format"], ()),  # This API has text.format instead.
+        **dict.fromkeys(["json_schema", "response_format"], ()),
     }
 
-    model: str | None = None
     input: Annotated[
         Many[Item], Field(max_length=MAX_MESSAGES), string_shorthand("content", role="user")
     ] = []
     instructions: str | None = None
-    stream: bool = False
     max_output_tokens: int | None = Field(None, ge=0)
-    tools: Many[Annotated[Function | Namespace, tagged_union(function=Function, namespace=Namespace)]] = (
-        Field([], max_length=MAX_TOOLS)
-    )
+    tools: Many[
+        Annotated[FunctionTool | Namespace, tagged_union(function=FunctionTool, namespace=Namespace)]
+    ] = Field([], max_length=MAX_TOOLS)
     tool_choice: Annotated[
         ToolMode | NamedTool | AllowedTools,
         tagged_union(or_text=True, function=NamedTool, allowed_tools=AllowedTools),
@@ -118,8 +112,6 @@ class ResponseBody(SamplingFields, PinFields):
     include: Many[str] = []
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
     metadata: dict[str, str] = {}
-    seed: int | None = None
-    cache_salt: str | None = None
     prompt_cache_options: CacheOptions | None = None
     chat_template_kwargs: dict[str, Any] = {}
 

@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import Annotated, Literal
 
+from pydantic import Field
+
 from radixserve.server.api.bodies import Fields, Many, string_shorthand, tagged_union
 from radixserve.server.api.transport import Json
 
@@ -17,11 +19,7 @@ class Text(Fields):
 
 
 class Refusal(Fields):
-    refusal: str
-
-    @property
-    def text(self) -> str:
-        return self.refusal
+    text: str = Field(alias="refusal")
 
 
 Part = Annotated[Text | Refusal, tagged_union(input_text=Text, output_text=Text, text=Text, refusal=Refusal)]

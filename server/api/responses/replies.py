@@ -57,7 +57,6 @@ class ResponseWriter(Writer):
         self._started = False
         self._items: list[OutputItem] = []
         self._logprobs = TextLogprobs()
-        self._output_tokens = self._reasoning_tokens = 0
 
     def whole(self, answers: list[Completion]) -> Json:
         response: Json = self.events(answers[0])[-1]["response"]
@@ -80,8 +79,7 @@ class ResponseWriter(Writer):
             self._started = True
             yield {"type": "response.created", "response": self._response}
             yield {"type": "response.in_progress", "response": self._response}
-        self._output_tokens += len(part.token_ids)
-        self._reasoning_tokens += part.reasoning_tokens
+        self.count(part)
         self._logprobs.add(part)
         for event in part.events:
             yield from self._write(event)
@@ -122,9 +120,9 @@ class ResponseWriter(Writer):
         usage = {
             "input_tokens": last.prompt_tokens,
             "input_tokens_details": {"cached_tokens": last.cached_tokens, "cache_write_tokens": 0},
-            "output_tokens": self._output_tokens,
-            "output_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
-            "total_tokens": last.prompt_tokens + self._output_tokens,
+            "output_tokens": self.output_tokens,
+            "output_tokens_details": {"reasoning_tokens": self.reasoning_tokens},
+            "total_tokens": last.prompt_tokens + self.output_tokens,
         }
         ending: Json = {"incomplete_details": {"reason": "max_output_tokens"}}
         if status == "completed":
