@@ -66,10 +66,11 @@ class SchedulerLink:
         self._pool_slots = 0  # the size of the scheduler's KV cache, or 0 while there is no scheduler
         self._down: str | None = None  # why there is no scheduler
         self._closed = False  # whether no scheduler will be started again
-        self._in_a_row = self.restarts = 0
+        self._in_a_row = self.restarts = 0  # the restarts since the last steady run, and in total
 
     @property
     def trouble(self) -> str | None:
+        """Why no scheduler is serving at present, or None if one is."""
         return self._down or self._process.trouble
 
     @property
@@ -93,6 +94,7 @@ class SchedulerLink:
             raise Overloaded(f"Open requests hold over {MAX_OPEN_TOKENS:,} tokens. Try again shortly.")
 
     def wait_until_ready(self) -> Ready:
+        """Block until the first scheduler has loaded the model. Raises LoadError if it cannot."""
         while not (ready := self._process.poll_ready(POLL_MS)):
             pass
         self._reload_seconds = max(self._reload_seconds, RELOAD_FACTOR * (monotonic() - self._started_at))
@@ -120,7 +122,7 @@ class SchedulerLink:
                 self._in_a_row = 0
             if blamed := self._tracker.crashed():
                 log.warning("A request has brought the scheduler down %d times, and has failed.", blamed)
-                self._in_a_row = max(self._in_a_row - blamed + 1, 0)  # Its crashes count as one.
+                self._in_a_row = max(self._in_a_row - blamed + 1, 0)  # That request's crashes count as one.
             while cause:
                 cause = await self._restart(cause)
 
@@ -131,6 +133,7 @@ class SchedulerLink:
             queue.fail(SchedulerGone(reason))
 
     def end(self) -> None:
+        """End the scheduler process. `deliver` must not be running."""
         self._process.end()
 
     async def generate(self, generations: Sequence["Generation"]) -> AsyncGenerator[list[Completion]]:

@@ -27,14 +27,16 @@ class ServerOptions(TextOptions):
     """Every option of `radixserve serve`. The command line makes a flag of each field."""
 
     host: str = option("127.0.0.1", "the address to listen on")
-    port: int = option(30000, "0 picks a free one")
+    port: int = option(30000, "the port to listen on; 0 picks a free one")
     api_key: str | None = option(None, "the key that clients must send (default: $RADIXSERVE_API_KEY)")
-    allowed_origins: str = option("", "web origins that may call the API (CORS), between commas, or *")
-    max_queued_requests: int = option(16_384, "most requests that wait; others get 429", most=2**24, off=0)
-    max_restarts: int = option(8, "of the scheduler, in a row, before the server exits", most=2**20, off=0)
+    allowed_origins: str = option("", "comma-separated web origins that may call the API (CORS), or *")
+    max_queued_requests: int = option(
+        16_384, "the most requests that may wait; any more get 429", most=2**24, off=0
+    )
+    max_restarts: int = option(8, "scheduler restarts in a row before the server exits", most=2**20, off=0)
     watchdog_timeout: float = option(300, "seconds after which a step counts as hung", most=2**20)
     drain_timeout: float = option(25, "seconds that open requests have after SIGTERM", most=2**20, off=0)
-    dp_size: int = option(1, "replicas, on Ray", most=2**12)
+    dp_size: int = option(1, "the number of replicas, which run on Ray", most=2**12)
     ray_address: str | None = option(None, "a Ray cluster for the replicas (default: start a local one)")
     served_model_name: str | None = option(None, "the name in replies (default: MODEL)")
     tool_call_parser: str = option(

@@ -7,7 +7,7 @@ from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_v
 from pydantic_core import PydanticCustomError
 
 from radixserve.errors import RequestError
-from radixserve.server.text.params import SamplingParams
+from radixserve.server.text.params import MAX_LOGPROBS, SamplingParams
 from radixserve.server.text.pins import cache_control_seconds, retention_seconds
 
 # This limits the tokens in all prompts of one request, times n, because the scheduler holds a copy of the
@@ -86,6 +86,19 @@ class Function(Fields):
 class JsonSchemaFormat(Fields):
     type: Literal["json_schema"]
     schema_: dict[str, Any] = Field(alias="schema")
+
+
+class ReasoningOptions(Fields):
+    effort: str | None = None
+
+
+class ChatFields(Fields):
+    """The fields that chat completions and the Responses API share."""
+
+    top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
+    parallel_tool_calls: bool = True
+    reasoning: ReasoningOptions = ReasoningOptions()
+    chat_template_kwargs: dict[str, Any] = {}
 
 
 class RequestFields(Cacheable):

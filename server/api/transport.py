@@ -69,6 +69,12 @@ def error_json(error: Exception) -> Json:
     return {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
+def encode_event(event: Json, named: bool) -> bytes:
+    """Encode a server-sent event. A named event takes its name from its "type" field."""
+    data = b"data: %b\n\n" % json.encode(event)
+    return b"event: %b\n%b" % (event["type"].encode(), data) if named else data
+
+
 class Writer(ABC):
     """Formats the output of one HTTP request as a protocol's JSON. Each protocol has a subclass."""
 
@@ -144,11 +150,10 @@ class AnswerResponse(Response):
         return json_response(self._writer.whole(join_parts(parts)))
 
     def _encode_parts(self, parts: list[Completion]) -> bytes:
-        return b"".join(self._encode_event(event) for part in parts for event in self._writer.events(part))
+        return self._encode(event for part in parts for event in self._writer.events(part))
 
-    def _encode_event(self, event: Json) -> bytes:
-        data = b"data: %b\n\n" % json.encode(event)
-        return b"event: %b\n%b" % (event["type"].encode(), data) if self._writer.named_events else data
+    def _encode(self, events: Iterable[Json]) -> bytes:
+        return b"".join(encode_event(event, self._writer.named_events) for event in events)
 
     async def _events(self, first: list[Completion]) -> AsyncIterator[bytes]:
         """Yield the stream's bytes.
@@ -159,8 +164,8 @@ class AnswerResponse(Response):
             yield await with_scores(_logprob_count(first), self._encode_parts, first)
             async for parts in self._parts:
                 yield await with_scores(_logprob_count(parts), self._encode_parts, parts)
-            yield b"".join(map(self._encode_event, self._writer.closing()))
+            yield self._encode(self._writer.closing())
         except Exception as error:
             if not isinstance(error, (HTTPException, *STATUSES)):
                 log.error("A request failed.", exc_info=error)
-            yield self._encode_event(self._writer.failure(error))
+            yield self._encode([self._writer.failure(error)])

@@ -5,11 +5,10 @@ from collections.abc import AsyncGenerator
 
 import aiohttp
 from fastapi import Response
-from msgspec import json
 from starlette.types import Message, Receive, Scope, Send
 
 from radixserve.server.api import anthropic
-from radixserve.server.api.transport import error_json, until_disconnect
+from radixserve.server.api.transport import encode_event, error_json, until_disconnect
 from radixserve.server.cluster.replica_set import Member, ReplicaLost, ReplicaSet
 from radixserve.server.cluster.router import Prompt
 
@@ -103,11 +102,9 @@ async def _whole_events(reply: aiohttp.ClientResponse) -> AsyncGenerator[bytes]:
 
 def _error_events(path: str, error: Exception, sent: int) -> bytes:
     """The events that end a broken stream, in the form that the route's own Writer gives them."""
-    event = error_json(error)
     if path == anthropic.PATH:
-        event = anthropic.error_json(error)
-    elif path == "/v1/responses":
-        event = {**event["error"], **event, "type": "error", "sequence_number": sent}
-    else:
-        return b"data: %b\n\ndata: [DONE]\n\n" % json.encode(event)
-    return b"event: error\ndata: %b\n\n" % json.encode(event)
+        return encode_event(anthropic.error_json(error), named=True)
+    event = error_json(error)
+    if path == "/v1/responses":
+        return encode_event({**event["error"], **event, "type": "error", "sequence_number": sent}, named=True)
+    return encode_event(event, named=False) + b"data: [DONE]\n\n"

@@ -62,7 +62,7 @@ def disable_api_server() -> None:
     Even with both turned off, that process starts and queries the metadata addresses of three clouds.
     Ray has no setting against this, so we replace a private method.
     """
-    node = ray._private.node.Node
+    node = ray._private.node.Node  # noqa: SLF001
     del node.start_api_server  # If Ray has moved the method, this raises before anything has started.
     node.start_api_server = lambda *_, **__: None
 

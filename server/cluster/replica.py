@@ -23,6 +23,8 @@ from radixserve.server.startup import open_service
 
 
 class Replica:
+    """The actor. Its methods are async, so that `heartbeat` answers while `run` is running."""
+
     def __init__(self) -> None:
         configure_logging()
         self._status = Heartbeat(ray.get_runtime_context().get_actor_id(), os.getpid())

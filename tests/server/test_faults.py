@@ -21,7 +21,7 @@ def serve(model, *flags, **how):
 
 @pytest.fixture(scope="module")
 def server(scripted):
-    with serve(scripted, "--max-restarts", 100, "--watchdog-timeout", 12) as started:
+    with serve(scripted, "--max-restarts", 100, "--watchdog-timeout", 12, "--drain-timeout", 4) as started:
         yield started
 
 
@@ -108,28 +108,6 @@ def test_a_restart_that_never_ends_counts_as_failed(scripted, tmp_path):
         assert server.process.wait(30) == 1
 
 
-def test_sigterm_refuses_new_work_and_lets_requests_finish_until_the_deadline(scripted):
-    with serve(scripted, "--drain-timeout", 4) as server:
-        scheduler, streams = server.scheduler_pid, [stream(server, "a" * i, 100) for i in (1, 2, 3)]
-        endless = stream(server, "b", 10**5)
-        unfinished = socket.create_connection(("127.0.0.1", server.port))
-        unfinished.sendall(b"POST /generate HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\n{")
-        server.process.terminate()
-
-        def refuses():
-            with socket.socket() as probe:
-                return probe.connect_ex(("127.0.0.1", server.port))
-
-        wait_for(refuses)
-        for finish in streams:
-            finish()
-        with pytest.raises(openai.APIError, match="shutting down"):
-            endless()
-        assert server.process.wait(30) == 0 and not running(scheduler)
-        assert "Traceback" not in server.log.read_text()
-        unfinished.close()
-
-
 def test_ctrl_c_does_not_drain_and_a_killed_server_leaves_nothing_in_its_way(scripted, tmp_path):
     env = os.environ | {"TMPDIR": str(tmp_path)}
     with serve(scripted, env=env) as server, ThreadPoolExecutor(1) as pool:
@@ -146,3 +124,26 @@ def test_ctrl_c_does_not_drain_and_a_killed_server_leaves_nothing_in_its_way(scr
             endless()
         assert server.process.wait(30) == 130 and not running(scheduler)
         assert "Traceback" not in server.log.read_text()
+
+
+def test_sigterm_refuses_new_work_and_lets_requests_finish_until_the_deadline(server):
+    """This ends the shared server, so it must be the last test of the file."""
+    earlier = len(server.log.read_text())
+    scheduler, streams = server.scheduler_pid, [stream(server, "a" * i, 100) for i in (1, 2, 3)]
+    endless = stream(server, "b", 10**5)
+    unfinished = socket.create_connection(("127.0.0.1", server.port))
+    unfinished.sendall(b"POST /generate HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\n{")
+    server.process.terminate()
+
+    def refuses():
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", server.port))
+
+    wait_for(refuses)
+    for finish in streams:
+        finish()
+    with pytest.raises(openai.APIError, match="shutting down"):
+        endless()
+    assert server.process.wait(30) == 0 and not running(scheduler)
+    assert "Traceback" not in server.log.read_text()[earlier:]
+    unfinished.close()

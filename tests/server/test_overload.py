@@ -16,7 +16,7 @@ import pytest
 from radixserve.server.api import routing
 from tests.server import faulty
 from tests.server.test_faults import health, stream, whole
-from tests.servers import megabytes, serving, wait_for
+from tests.servers import megabytes, running, serving, wait_for
 
 RUNNING, WAITING = 'requests{state="running"}', 'requests{state="waiting"}'
 ENDLESS = {"prompt": "a", "max_tokens": 10**5}
@@ -30,8 +30,11 @@ def server(scripted):
     flags = "--max-running-requests", 2, "--max-queued-requests", 4
     with serving("serve", scripted, *flags, scheduler=faulty.__name__, limits=LIMITS) as started:
         yield started
-        assert "Traceback" not in started.log.read_text()
         assert started.metrics()["restarts_total"] == 0
+        scheduler = started.scheduler_pid
+        started.process.terminate()
+        assert started.process.wait(30) == 0 and not running(scheduler)
+        assert "Traceback" not in started.log.read_text()
 
 
 def post(server, body, path="/v1/completions"):

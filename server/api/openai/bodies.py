@@ -7,6 +7,7 @@ from pydantic import Field, StrictBool
 from radixserve.errors import RequestError
 from radixserve.server.api.bodies import (
     Cacheable,
+    ChatFields,
     Fields,
     Function,
     Many,
@@ -16,7 +17,7 @@ from radixserve.server.api.bodies import (
 )
 from radixserve.server.text.chat import Chat, Tool, ToolMode
 from radixserve.server.text.conversation import ROLES
-from radixserve.server.text.params import MAX_CHOICES, MAX_LOGPROBS
+from radixserve.server.text.params import MAX_CHOICES
 
 # These schemas are only for /openapi.json. Intake validates the values, with clearer errors than a pydantic
 # union would give.
@@ -132,11 +133,7 @@ class ToolChoice(Fields):
     allowed_tools: AllowedTools | None = None
 
 
-class Reasoning(Fields):
-    effort: str | None = None
-
-
-class ChatBody(Body):
+class ChatBody(Body, ChatFields):
     UNSUPPORTED: ClassVar = Body.UNSUPPORTED | {
         "chat_template": (),
         "documents": ([],),
@@ -147,13 +144,9 @@ class ChatBody(Body):
 
     messages: Any = Field(json_schema_extra=MESSAGES)
     logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
     tools: Many[FunctionTool] = []
     tool_choice: ToolMode | ToolChoice = "auto"
-    parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
-    reasoning: Reasoning = Reasoning()
-    chat_template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 

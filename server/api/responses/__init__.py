@@ -15,7 +15,7 @@ from radixserve.server.api.responses.replies import ResponseWriter
 from radixserve.server.api.service import Service
 from radixserve.server.api.transport import json_response
 
-FIELD_NAMES = {"messages": "input", "json_schema": "text.format", "reasoning_effort": "reasoning.effort"}
+FIELD_NAMES = {"messages": "input", "json_schema": "text.format", "reasoning_effort": "reasoning"}
 
 
 @contextlib.contextmanager
@@ -24,6 +24,8 @@ def _own_field_names() -> Iterator[None]:
     try:
         yield
     except RequestError as error:
+        if error.param == "reasoning_effort":
+            error.args = (str(error).replace("reasoning_effort", "reasoning.effort"),)
         error.param = FIELD_NAMES.get(error.param or "", error.param)
         raise
 

@@ -2,10 +2,11 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field
 
 from radixserve.errors import RequestError
 from radixserve.server.api.bodies import (
+    ChatFields,
     Fields,
     Function,
     JsonSchemaFormat,
@@ -17,9 +18,8 @@ from radixserve.server.api.bodies import (
     tagged_union,
 )
 from radixserve.server.api.responses.items import Item, chat_messages, full_name
-from radixserve.server.text.chat import EFFORTS, MAX_NAME_LENGTH, MAX_TOOLS, Chat, Tool, ToolMode
+from radixserve.server.text.chat import MAX_NAME_LENGTH, MAX_TOOLS, Chat, Tool, ToolMode
 from radixserve.server.text.conversation import MAX_MESSAGES
-from radixserve.server.text.params import MAX_LOGPROBS
 
 
 class FunctionTool(Function):
@@ -69,22 +69,11 @@ class TextOptions(Fields):
         return {"type": "object"} if self.format.type == "json_object" else None
 
 
-class ReasoningOptions(Fields):
-    effort: str | None = None
-
-    @field_validator("effort")
-    @classmethod
-    def _known(cls, effort: str) -> str:
-        if effort not in EFFORTS:
-            raise RequestError(f"reasoning.effort must be one of {', '.join(EFFORTS)}.", "reasoning")
-        return effort
-
-
 class CacheOptions(Fields):
     UNSUPPORTED: ClassVar = {"prewarm": (False,)}
 
 
-class ResponseBody(SamplingFields, RequestFields):
+class ResponseBody(SamplingFields, RequestFields, ChatFields):
     UNSUPPORTED: ClassVar = SamplingFields.UNSUPPORTED | {
         "background": (False,),
         "context_management": ([],),
@@ -106,14 +95,10 @@ class ResponseBody(SamplingFields, RequestFields):
         ToolMode | NamedTool | AllowedTools,
         tagged_union(or_text=True, function=NamedTool, allowed_tools=AllowedTools),
     ] = "auto"
-    parallel_tool_calls: bool = True
-    reasoning: ReasoningOptions = ReasoningOptions()
     text: TextOptions = TextOptions()
     include: Many[str] = []
-    top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
     metadata: dict[str, str] = {}
     prompt_cache_options: CacheOptions | None = None
-    chat_template_kwargs: dict[str, Any] = {}
 
     def params(self) -> dict[str, Any]:
         scored = self.top_logprobs or "message.output_text.logprobs" in self.include

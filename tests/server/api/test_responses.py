@@ -244,12 +244,14 @@ def said(*parts):
 @pytest.mark.parametrize(
     ("fields", "param", "cause"),
     [
-        ({"previous_response_id": "resp_1"}, "previous_response_id", "not supported"),
+        ({"previous_response_id": "resp_1"}, "previous_response_id", "not supported. Send the whole"),
         ({"conversation": {"id": "c"}}, "conversation", "not supported"),
         ({"background": True}, "background", "not supported"),
         ({"prompt": {"id": "p"}}, "prompt", "not supported"),
         ({"prompt_cache_options": {"prewarm": True}}, "prewarm", "not supported"),
         ({"n": 2}, "n", "not supported"),
+        ({"response_format": {"type": "json_object"}}, "response_format", "not supported. Use text.format."),
+        ({"json_schema": {}}, "json_schema", "not supported. Use text.format."),
         ({"tools": [{"type": "web_search"}]}, "tools", "tools.0: The type 'web_search' is not supported"),
         ({"tools": [TOOLS[0]] * 2}, "tools", "a name of its own"),
         ({"tool_choice": {"type": "file_search"}}, "tool_choice", "tool_choice: The type 'file_search'"),

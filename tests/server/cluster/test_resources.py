@@ -6,7 +6,8 @@ import pytest
 
 from radixserve.errors import LoadError
 from radixserve.ops import host
-from radixserve.server.cluster import resources, serve_replicas
+from radixserve.server.cluster import resources
+from radixserve.server.launch import serve
 from radixserve.server.options import ServerOptions
 
 
@@ -43,4 +44,4 @@ def test_paths_hold_in_another_folder_and_the_name_stays(tmp_path, monkeypatch):
 def test_without_the_extra_the_error_names_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     with pytest.raises(LoadError, match=r"radixserve\[cluster\]"):
-        serve_replicas("model", ServerOptions(dp_size=2))
+        serve("model", ServerOptions(dp_size=2))
