@@ -1,15 +1,26 @@
-"""The bodies of chat and completions requests."""
+"""The request bodies of /v1/chat/completions and /v1/completions."""
 
 from typing import Any, ClassVar, Literal
 
 from pydantic import Field, StrictBool
 
 from radixserve.errors import RequestError
-from radixserve.server.api.bodies import Fields, Many, PinFields, SamplingFields
-from radixserve.server.text.chat import Chat, Tool
-from radixserve.server.text.params import MAX_CHOICES, MAX_LOGPROBS
+from radixserve.server.api.bodies import (
+    Cacheable,
+    ChatFields,
+    Fields,
+    Function,
+    Many,
+    RequestFields,
+    SamplingFields,
+    sampling_settings,
+)
+from radixserve.server.text.chat import Chat, Tool, ToolMode
+from radixserve.server.text.conversation import ROLES
+from radixserve.server.text.params import MAX_CHOICES
 
-# These only describe. Intake says what is wrong with a value better than a union of types would.
+# These schemas are only for /openapi.json. Intake validates the values, with clearer errors than a pydantic
+# union would give.
 _TEXT, _IDS = {"type": "string"}, {"type": "array", "items": {"type": "integer", "minimum": 0}}
 PROMPT: dict[str, Any] = {"anyOf": [_TEXT, _IDS, {"type": "array", "items": {"anyOf": [_TEXT, _IDS]}}]}
 MESSAGES: dict[str, Any] = {
@@ -18,7 +29,7 @@ MESSAGES: dict[str, Any] = {
         "type": "object",
         "required": ["role"],
         "properties": {
-            "role": {"enum": ["system", "developer", "user", "assistant", "tool"]},
+            "role": {"enum": list(ROLES)},
             "content": {"type": ["string", "array", "null"]},
             "tool_calls": {"type": "array", "items": {"type": "object"}},
             "tool_call_id": _TEXT,
@@ -41,15 +52,16 @@ class ResponseFormat(NamedSchema):
     json_schema: NamedSchema = NamedSchema.model_validate({})
 
     def constraint(self) -> dict[str, Any] | None:
+        """Return the JSON schema that the answer must fit, or None for plain text."""
         if self.type == "json_object":
-            return self.schema_ or {"type": "object"}  # llama.cpp's clients put one here
+            return self.schema_ or {"type": "object"}  # llama.cpp's clients put a schema here.
         if self.type == "json_schema" and self.json_schema.schema_ is None:
             raise RequestError("response_format.json_schema.schema is missing.", "response_format")
         return self.json_schema.schema_ if self.type == "json_schema" else None
 
 
-class Body(SamplingFields, PinFields):
-    """What both routes take."""
+class Body(SamplingFields, RequestFields):
+    """The fields that chat completions and completions share."""
 
     UNSUPPORTED: ClassVar = SamplingFields.UNSUPPORTED | {
         "best_of": (1,),
@@ -63,28 +75,20 @@ class Body(SamplingFields, PinFields):
         "prompt_logprobs": (),
     }
 
-    model: str | None = None
-    stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    seed: int | None = None
     max_tokens: int | None = None
     max_completion_tokens: int | None = Field(None, ge=0)
     min_tokens: int | None = None
     include_stop_str_in_output: bool = False
     response_format: ResponseFormat | None = None
     echo: bool = False
-    cache_salt: str | None = None
 
     def _params(self, default_max_tokens: int | None, logprobs: int | None) -> dict[str, Any]:
         limits = (self.max_completion_tokens, self.max_tokens, default_max_tokens)
-        params = self.sampling() | {
-            "seed": self.seed,
+        params = sampling_settings(self) | {
             "max_tokens": next((limit for limit in limits if limit is not None), None),
-            "min_tokens": self.min_tokens,
             "no_stop_trim": self.no_stop_trim or self.include_stop_str_in_output,
             "logprobs": logprobs,
-            "echo": self.echo,
-            "cache_salt": self.cache_salt,
             "cache_ttl": self.cache_ttl(),
         }
         if self.response_format and (schema := self.response_format.constraint()) is not None:
@@ -113,17 +117,9 @@ class CompletionBody(Body):
         )
 
 
-class Function(Fields):
-    name: str
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool = False
-
-
-class FunctionTool(Fields):
+class FunctionTool(Cacheable):
     type: Literal["function"] = "function"
     function: Function
-    cache_control: Any = None
 
 
 class AllowedTools(Fields):
@@ -137,11 +133,7 @@ class ToolChoice(Fields):
     allowed_tools: AllowedTools | None = None
 
 
-class Reasoning(Fields):
-    effort: str | None = None
-
-
-class ChatBody(Body):
+class ChatBody(Body, ChatFields):
     UNSUPPORTED: ClassVar = Body.UNSUPPORTED | {
         "chat_template": (),
         "documents": ([],),
@@ -152,13 +144,9 @@ class ChatBody(Body):
 
     messages: Any = Field(json_schema_extra=MESSAGES)
     logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
     tools: Many[FunctionTool] = []
-    tool_choice: Literal["auto", "none", "required"] | ToolChoice = "auto"
-    parallel_tool_calls: bool = True
+    tool_choice: ToolMode | ToolChoice = "auto"
     reasoning_effort: str | None = None
-    reasoning: Reasoning = Reasoning()
-    chat_template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 

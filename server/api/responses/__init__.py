@@ -1,4 +1,8 @@
-"""OpenAI's Responses API, without stored state."""
+"""OpenAI's Responses API, without stored state.
+
+`bodies` validates a request and turns it into a Chat, using `items` to convert its input items. `replies`
+writes the answer back as the items of `output`, and `logprobs` picks the log-probabilities for their text.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -11,15 +15,17 @@ from radixserve.server.api.responses.replies import ResponseWriter
 from radixserve.server.api.service import Service
 from radixserve.server.api.transport import json_response
 
-FIELD_NAMES = {"messages": "input", "json_schema": "text.format", "reasoning_effort": "reasoning.effort"}
+FIELD_NAMES = {"messages": "input", "json_schema": "text.format", "reasoning_effort": "reasoning"}
 
 
 @contextlib.contextmanager
 def _own_field_names() -> Iterator[None]:
-    """The shared code names a field at fault as chat does."""
+    """Rename the field at fault in a RequestError from its chat completions name to its Responses name."""
     try:
         yield
     except RequestError as error:
+        if error.param == "reasoning_effort":
+            error.args = (str(error).replace("reasoning_effort", "reasoning.effort"),)
         error.param = FIELD_NAMES.get(error.param or "", error.param)
         raise
 
