@@ -3,6 +3,10 @@ import gc
 import os
 from pathlib import Path
 
+# The test workers fill the cores already. More threads in PyTorch and NumPy would only spin while they wait
+# for each other. Both read this as they are imported. Our own kernels ignore it, and keep their threads.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 import pytest
 import torch
 from hypothesis import settings
@@ -18,14 +22,31 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.register_profile("long", max_examples=20_000, derandomize=False, deadline=None, database=None)
 settings.load_profile("seeded")
 
-# xdist hands out files in order, and none of these should be left to one worker at the end.
+API = Path(__file__).parent / "server/api"
+# xdist hands out groups of tests in order. These go first, so that none is left to one worker at the end.
 SLOW = {"emulated_avx512", "compile", "benchmarks", "hybrid_caches", "kernels", "models", "faults"}
 SLOW |= {"launch", "replicas", "soak"}
 
 
-def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in SLOW)
-    gc.freeze()  # or every full collection would walk torch and transformers
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keeps the garbage collector off the libraries' objects, during their import and after it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.hookimpl(tryfirst=True)  # xdist reads the groups in a hook of its own.
+def pytest_collection_modifyitems(config, items):
+    """One worker runs each file whole. The API's files go together, so that their servers start once."""
+    items.sort(key=lambda item: (item.path.parent != API, item.path.stem.removeprefix("test_") not in SLOW))
+    if config.getoption("loadgroup", False):
+        for item in items:
+            group = API if item.path.parent == API else item.path
+            item.add_marker(pytest.mark.xdist_group(str(group.relative_to(config.rootpath))))
 
 
 @pytest.fixture(scope="session")
