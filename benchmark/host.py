@@ -35,10 +35,8 @@ def step_times(prompts: list[list[int]], lengths: list[int], kind: str) -> list[
         outputs = scheduler.step()
         msgpack.encode(outputs)
         elapsed = time.perf_counter() - started
-        if (
-            len(scheduler.running) + sum(bool(output.finish) for output in outputs)
-            == options.max_running_requests
-        ):
+        finished = sum(bool(output.finish) for output in outputs)
+        if len(scheduler.planner.running) + finished == options.max_running_requests:
             times.append(1000 * elapsed)
     return times
 

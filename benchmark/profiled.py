@@ -3,6 +3,7 @@
 A flush writes the seconds since the last one, as JSON, to the file that RADIXSERVE_PROFILE names.
 """
 
+import inspect
 import json
 import os
 import time
@@ -59,8 +60,8 @@ def start(model: str, folder: Path, options: Options) -> tuple[Scheduler, Ready]
         seconds.clear()
         return replies
 
-    for name, member in vars(BasePrefixCache).items():
-        if callable(member) and not name.startswith("_"):
+    for name, _ in inspect.getmembers(BasePrefixCache, inspect.isfunction):
+        if not name.startswith("_"):
             setattr(scheduler.cache, name, timed(CACHE, getattr(scheduler.cache, name)))
     scheduler.step, scheduler.handle = timed(PYTHON, scheduler.step), handle
     return scheduler, ready

@@ -13,7 +13,7 @@ import numpy as np
 
 from radixserve.cache import Lease, MatchPrefixParams, RadixCache, RadixKey
 from radixserve.cache.history import History
-from radixserve.cache.pool import Slots
+from radixserve.pools import Slots
 from radixserve.server.cluster.router import Prompt, Router
 
 POOL_TOKENS = 49_152  # the size of each replica's KV cache

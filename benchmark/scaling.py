@@ -15,6 +15,7 @@ from benchmark.peers import checkpoint
 from benchmark.servers import started
 from radixserve.cache import BasePrefixCache, MatchPrefixParams, RadixKey
 from radixserve.models.config import load_config
+from radixserve.pools import Window
 from radixserve.scheduler.messages import Generate
 from radixserve.scheduler.options import Options
 from radixserve.scheduler.scheduler import Scheduler
@@ -55,7 +56,7 @@ def _keys(numbers: range) -> list[RadixKey]:
 def full_of_leaves(kind: str, leaves: int) -> BasePrefixCache:
     # A recurrent request needs a state of its own beside the one that it saves.
     sizes = {"full": leaves * LEAF_TOKENS, kind: leaves + 1 if kind == "recurrent" else leaves * LEAF_TOKENS}
-    cache = make_cache(sizes, LEAF_TOKENS * (kind == "window"), chunked=False, reuse=True)
+    cache = make_cache(sizes, Window(LEAF_TOKENS) if kind == "window" else None, Options())
     for key in _keys(range(leaves)):
         _insert(cache, key)
     return cache

@@ -6,6 +6,7 @@ Run as a module, it is a scheduler process with that engine.
 from pathlib import Path
 
 from radixserve.engine.step import Step, StepResult
+from radixserve.pools import Window
 from radixserve.scheduler import process
 from radixserve.scheduler.messages import Ready
 from radixserve.scheduler.options import Options
@@ -26,6 +27,7 @@ class StandIn:
 
     asynchronous = True
     prefill_tokens = 4096
+    grammars = None
 
     def __init__(self) -> None:
         self._count = 0
@@ -33,7 +35,7 @@ class StandIn:
     def submit(self, step: Step) -> StepResult:
         rows = len(step.batch.outputs)
         self._count = (self._count + rows) % (len(WORDS) - rows)
-        return StepResult(list(WORDS[self._count : self._count + rows]))
+        return StepResult.from_rows(step, WORDS[self._count : self._count + rows], {})
 
     def collect(self, pending: StepResult) -> StepResult:
         return pending
@@ -41,8 +43,8 @@ class StandIn:
 
 def start(model: str, folder: Path, options: Options, kind: str = "full") -> tuple[Scheduler, Ready]:
     sizes = {"full": SLOTS} | KINDS[kind]
-    cache = make_cache(sizes, WINDOW * (kind == "window"), chunked=False, reuse=True)
-    scheduler = Scheduler(StandIn(), cache, list(sizes), options, Pace(CONTEXT))
+    cache = make_cache(sizes, Window(WINDOW) if kind == "window" else None, options)
+    scheduler = Scheduler(StandIn(), cache, options, Pace(CONTEXT))
     return scheduler, Ready(VOCAB, CONTEXT, CONTEXT, SLOTS, [0])
 
 

@@ -22,6 +22,8 @@ from radixserve.prefix import RadixKey, prefix_of
 
 class Coordinator:
     def __init__(self, sizes: Mapping[str, int], window: Window | None) -> None:
+        if FULL_POOL not in sizes or sizes.keys() - {FULL_POOL, WINDOW_POOL, STATE_POOL}:
+            raise ValueError(f"A cache has a full pool, and may have a window and a recurrent one: {sizes}.")
         self.tree, self.orders = Tree(), Outbox()
         self.leases = Leases([name for name in sizes if name != STATE_POOL])
         # The pools that may lack what a request needs to resume at a prefix that is in the tree.

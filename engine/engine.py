@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from radixserve.engine.distributed.peers import Peers, Task
+from radixserve.engine.peers import Peers, Task
 from radixserve.engine.grammars import Grammars
 from radixserve.engine.logits_processor import LogitsProcessor
 from radixserve.engine.options import EngineOptions

@@ -26,12 +26,8 @@ class Grammars:
     def __init__(
         self, load_tokenizer: Callable[[], Any], vocab: int, eos_ids: Collection[int], threads: int
     ) -> None:
-        self._load_hf_tokenizer, self._vocab, self._eos_ids, self._threads = (
-            load_tokenizer,
-            vocab,
-            eos_ids,
-            threads,
-        )
+        self._load_hf_tokenizer = load_tokenizer
+        self._vocab, self._eos_ids, self._threads = vocab, eos_ids, threads
         self._compilers = ThreadPoolExecutor(COMPILERS, "grammar")
         self._kept: dict[tuple[str, int], Future[LLMatcher]] = {}  # the least recently used first
         self._loading = threading.Lock()
@@ -90,7 +86,7 @@ class Grammars:
         from llguidance.hf import from_tokenizer
 
         tokenizer = self._load_hf_tokenizer()
-        # Either vocabulary may be the larger: models pad tokenizer, and tokenizers name images.
+        # Either vocabulary may be the larger: models pad theirs, and tokenizers name images.
         known = len(tokenizer)
         eos_ids = sorted(i for i in {*self._eos_ids, tokenizer.eos_token_id} if i is not None and i < known)
         return from_tokenizer(tokenizer, max(self._vocab, known), eos_ids or None)

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.progress import track
 from torch import Tensor
 
-from radixserve.engine.distributed.peers import Peers, Task
+from radixserve.engine.peers import Peers, Task
 from radixserve.engine.options import EngineOptions
 from radixserve.engine.pools import Pools, pool_sizes
 from radixserve.errors import LoadError

@@ -3,7 +3,12 @@
 import random
 from concurrent.futures import ThreadPoolExecutor
 
+from dataclasses import replace
+
 import pytest
+from radixserve.models.families import FAMILIES
+from radixserve.models.families.qwen import qwen3_5
+from radixserve.pools import Window
 
 from radixserve import LLM, LoadError, SamplingParams
 from radixserve.ops.base import Ops
@@ -30,10 +35,31 @@ def drain(scheduler, steps=10_000):
     return outputs
 
 
+def with_windows_too(hf):
+    """Qwen3.5 with a window in its last attention layer. No published family has windows and states."""
+    config = qwen3_5(hf)
+    last = config.blocks[-1]
+    attention = replace(last.attention, spec=replace(last.attention.spec, window=Window(20)))
+    return replace(config, blocks=[*config.blocks[:-1], replace(last, attention=attention)])
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_model_with_both_windows_and_states_keeps_every_bit(tmp_path, monkeypatch, overlap):
+    layers = checkpoints.layers(checkpoints.LINEAR, checkpoints.FULL, checkpoints.FULL)
+    folder = checkpoints.save(checkpoints.random_model("qwen3.5", **layers), tmp_path)
+    monkeypatch.setitem(FAMILIES, "Qwen3_5ForCausalLM", with_windows_too)
+    scheduler = check_a_random_load(folder, random.Random(overlap), monkeypatch, overlap)
+    assert set(scheduler.cache.usage()) == {"full", "window", "recurrent"}
+
+
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("family", checkpoints.FAMILIES)
 def test_a_random_load_on_tiny_pools_keeps_every_bit(tiny, monkeypatch, family, overlap):
-    rng, alone = random.Random(f"{family}{overlap}"), start(tiny(family), disable_radix_cache=True, threads=1)
+    check_a_random_load(tiny(family), random.Random(f"{family}{overlap}"), monkeypatch, overlap)
+
+
+def check_a_random_load(folder, rng, monkeypatch, overlap):
+    alone = start(folder, disable_radix_cache=True, threads=1)
     requests, expected, history = [], [], [rng.choices(range(256), k=120)]
     for i in range(24):
         prompt = rng.choice(history)[: rng.randint(20, 150)] + rng.choices(
@@ -51,7 +77,7 @@ def test_a_random_load_on_tiny_pools_keeps_every_bit(tiny, monkeypatch, family, 
     monkeypatch.setattr(Queue, "put_back", lambda *given: preempted.append(put_back(*given)))
     monkeypatch.setattr(Ops, "asynchronous", overlap)
     pools = {"max_total_tokens": 240, "max_mamba_cache_size": 6, "swa_full_tokens_ratio": 0.6}
-    scheduler, outputs = start(tiny(family), chunked_prefill_size=23, threads=2, **pools), []
+    scheduler, outputs = start(folder, chunked_prefill_size=23, threads=2, **pools), []
     for request in requests:
         scheduler.handle(request)
         outputs += drain(scheduler, rng.randrange(6))
@@ -67,6 +93,7 @@ def test_a_random_load_on_tiny_pools_keeps_every_bit(tiny, monkeypatch, family, 
         output.cached_tokens = 0
         assert output == expected[output.id]
     assert scheduler.cache.flush() and " + 0 evictable" in scheduler.cache.available_and_evictable_str()
+    return scheduler
 
 
 @pytest.mark.parametrize("family", KINDS)

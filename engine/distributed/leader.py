@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import fields, replace
 from pathlib import Path
 
-from radixserve.engine.distributed.group import Group
+from radixserve.engine.process_group import Group
 from radixserve.engine.distributed.messages import (
     AllGather,
     Load,
@@ -15,7 +15,7 @@ from radixserve.engine.distributed.messages import (
     decode,
     encode,
 )
-from radixserve.engine.distributed.peers import Peers, Task, Values
+from radixserve.engine.peers import Peers, Task, Values
 from radixserve.engine.distributed.supervisor import Supervisor
 from radixserve.engine.engine import Engine, Pending
 from radixserve.engine.options import EngineOptions

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from msgspec import Struct, msgpack
 
-from radixserve.engine.distributed.peers import Task, Values
+from radixserve.engine.peers import Task, Values
 from radixserve.engine.step import Step
 from radixserve.ops.batch import Batch, Ints
 

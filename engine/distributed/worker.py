@@ -23,7 +23,7 @@ from radixserve.engine.distributed.messages import (
     decode,
     encode,
 )
-from radixserve.engine.distributed.peers import Peers, Task, Values
+from radixserve.engine.peers import Peers, Task, Values
 from radixserve.engine.distributed.processes import POLL_SECONDS, REFUSED, Launch
 from radixserve.engine.runner import Runner, memory_errors
 from radixserve.errors import LoadError

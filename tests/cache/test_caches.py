@@ -69,16 +69,16 @@ def test_endless_hits_do_not_grow_the_eviction_queue():
     cache = RadixCache(8)
     for _ in range(1000):
         cache.release(hold(cache, [1, 2, 3]))
-    assert len(cache._tree._leaves) < 20
+    assert len(cache._coordinator.tree._leaves) < 20
 
 
 @pytest.mark.parametrize("kind", [RadixCache, ChunkCache])
 def test_check_integrity_notices_a_leak_and_a_double_free(kind):
     leaking, doubled = kind(8), kind(8)
-    leaking._pools["full"].take(np.empty(1, np.int32))
+    leaking._coordinator.full.allocator.take(1)
     with pytest.raises(AssertionError, match="leaked"):
         leaking.check_integrity()
-    doubled._pools["full"].free(hold(doubled, [1, 2]).lease.slots()[:1])
+    doubled._coordinator.full.allocator.free(hold(doubled, [1, 2]).lease.slots()[:1])
     with pytest.raises(AssertionError, match="two owners"):
         doubled.check_integrity()
 

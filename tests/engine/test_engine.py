@@ -84,10 +84,8 @@ def test_a_copy_order_copies_a_state_in_every_layer(tiny):
     scheduler = start(tiny("qwen3-next"), Generate(0, [5, 6, 7], 1))
     tokens_of(scheduler)
     engine, source, target = scheduler.engine, np.int32([0]), np.int32([5])
-    step = Batcher(scheduler.cache, list(engine.pools.sizes)).build(
-        [], [Order(4, "copy", "recurrent", source, target)]
-    )
-    assert engine.collect(engine.submit(step)).finished_orders == [4]
+    _, step = Batcher(scheduler.cache).build([], [Order(4, "copy", "recurrent", source, target)])
+    engine.collect(engine.submit(step))
     state = engine.pools.read("recurrent", source)[0]  # [layers, bytes]
     assert state.any(dim=1).all() and engine.pools.read("recurrent", target)[0].equal(state)
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from radixserve.engine.grammars import Grammars
 from radixserve.ops.base import Ops
-from radixserve.scheduler import compiling
+from radixserve.scheduler import grammar_queue
 from radixserve.scheduler.messages import Abort, Flush, Flushed, Generate
 from tests import checkpoints
 from tests.checkpoints import END_OF_TURN, EOS, VOCAB
@@ -158,8 +158,8 @@ def compiler(monkeypatch):
 
 def test_others_go_on_while_a_grammar_compiles_and_it_is_compiled_once(tiny, compiler, monkeypatch):
     (go, compiled), scheduler, naps = compiler, start(tiny()), []
-    nap = compiling.Compiling.nap
-    monkeypatch.setattr(compiling.Compiling, "nap", lambda self: naps.append(nap(self)))
+    wait = grammar_queue.wait
+    monkeypatch.setattr(grammar_queue, "wait", lambda *given: naps.append(wait(*given)))
     for request in (ask(0, 'start: "ab"'), ask(1, 'start: "ab"'), ask(2, None, max_tokens=5, stop_ids=[])):
         scheduler.handle(request)
     assert [output.id for _ in range(5) for output in scheduler.step()] == [2] * 5 and not naps

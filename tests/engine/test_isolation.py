@@ -89,9 +89,9 @@ def test_answers_go_on_unchanged_when_their_prefix_goes_bad_midway(tiny, overlap
     ]
     alone = answers(outputs_of(scheduler, requests), 0)
     outputs = [reply for request in requests for reply in scheduler.handle(request)]
-    while len(scheduler.running) < 3 or len(scheduler.running[-1].tokens) < len(STEM) + 2:
+    while len(scheduler.planner.running) < 3 or len(scheduler.planner.running[-1].tokens) < len(STEM) + 2:
         outputs += scheduler.step()
-    slots = scheduler.running[-1].lease.slots()[5:6]
+    slots = scheduler.planner.running[-1].lease.slots()[5:6]
     pools.write("full", slots, pools.read("full", slots).fill_(255))
     assert answers(outputs + outputs_of(scheduler, []), 0) == alone
     assert scheduler.cache.explain(RadixKey(STEM)).matched <= 5
@@ -117,7 +117,7 @@ def failing(function, when):
 
 FAULTS = {
     "set-up": (Penalties, "__init__", lambda _, settings, *rest: settings.id == 9),
-    "sampling": (Penalties, "take", lambda self, _: self._settings.id == 9),
+    "sampling": (Penalties, "accept", lambda self, _: self._settings.id == 9),
     "mask": (Grammars, "masks", lambda _, matchers: any(each.get_captures() for each in matchers)),
 }
 

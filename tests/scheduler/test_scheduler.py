@@ -261,3 +261,22 @@ def test_the_log_line_has_throughput_hit_rate_and_pools(caplog, monkeypatch):
     with caplog.at_level(logging.INFO, "radixserve"):
         rig.finish(Generate(1, text(0, 30) + text(1, 20), 1))
     assert "tokens/s; hit rate 37.5%; full pool: 50 available + 50 evictable of 100" in caplog.text
+
+
+def test_a_step_may_give_a_request_several_tokens():
+    rig = Rig()
+    requests = [Generate(0, text(0, 30), 20), Generate(1, text(1, 30), 99, stop_ids=[3])]
+    submit = rig.engine.submit
+
+    def three_at_once(step):
+        result, table = submit(step), step.batch.tables["full"]
+        for sequence, tokens in enumerate(result.tokens):
+            last = step.batch.positions[step.batch.sequences == sequence][-1]
+            prefix = rig.engine.pools["full"][table.slots[table.starts[sequence] + last]]
+            tokens[:] = answer(Generate(0, list(prefix), 3)) if tokens else []
+        return result
+
+    rig.engine.submit = three_at_once
+    rig.finish(*requests)
+    assert [rig.tokens(i) for i in range(2)] == [answer(request) for request in requests]
+    assert [len(output.tokens) for output in rig.of(0)] == [3] * 6 + [2]

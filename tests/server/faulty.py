@@ -7,7 +7,8 @@ import time
 from pathlib import Path
 
 from radixserve.cache import RadixCache
-from radixserve.engine.step import NO_LOGPROBS, StepResult, TokenScore
+from radixserve.engine.sampling import NO_LOGPROBS
+from radixserve.engine.step import StepResult, TokenScore
 from radixserve.errors import LoadError
 from radixserve.scheduler import process
 from radixserve.scheduler.messages import Ready
@@ -29,7 +30,7 @@ def letter(position):
 
 
 class Engine:
-    asynchronous, prefill_tokens = False, 4096
+    asynchronous, prefill_tokens, grammars = False, 4096, None
 
     def __init__(self):
         self.step_seconds = STEP_SECONDS
@@ -46,9 +47,10 @@ class Engine:
             self.step_seconds = STEP_SECONDS * (HURRY not in orders)
         time.sleep(1000 if HANG in orders else SLOW_SECONDS if SLOW in orders else self.step_seconds)
         tokens = list(map(letter, step.batch.positions[step.batch.outputs].tolist()))
-        wanted = enumerate(step.choices.top_logprobs.tolist())
+        wanted = enumerate(step.sampling["top_logprobs"].tolist())
         top = [(token, -1.0) for token in range(65, 85)]
-        return StepResult(tokens, {row: TokenScore(-1.0, top[:n]) for row, n in wanted if n != NO_LOGPROBS})
+        scores = {row: TokenScore(-1.0, top[:n]) for row, n in wanted if n != NO_LOGPROBS}
+        return StepResult.from_rows(step, tokens, scores)
 
     def collect(self, pending):
         return pending
@@ -59,7 +61,7 @@ def start(model, folder, options):
         time.sleep(0.1)
     with contextlib.suppress(FileNotFoundError):
         raise LoadError((Path(folder) / REFUSAL).read_text())
-    return Scheduler(Engine(), RadixCache(SLOTS), ["full"], options), Ready(261, 2**17, 2**17, SLOTS, [])
+    return Scheduler(Engine(), RadixCache(SLOTS), options), Ready(261, 2**17, 2**17, SLOTS, [])
 
 
 if __name__ == "__main__":
