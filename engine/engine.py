@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from radixserve.engine.peers import Peers, Task
 from radixserve.engine.grammars import Grammars
 from radixserve.engine.logits_processor import LogitsProcessor
 from radixserve.engine.options import EngineOptions
+from radixserve.engine.peers import Peers, Task
 from radixserve.engine.runner import Runner, memory_errors
 from radixserve.engine.sampler import Sampled, sample
 from radixserve.engine.sampling import SamplingSettings, join_rows, pack_row

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from radixserve.engine.process_group import Group, connect_store, open_group, serve_store
 from radixserve.engine.options import EngineOptions
+from radixserve.engine.process_group import Group, connect_store, open_group, serve_store
 from radixserve.errors import LoadError, load_errors
 from radixserve.models.description import ModelConfig
 from radixserve.ops.base import Ops

@@ -8,8 +8,8 @@ from rich.console import Console
 from rich.progress import track
 from torch import Tensor
 
-from radixserve.engine.peers import Peers, Task
 from radixserve.engine.options import EngineOptions
+from radixserve.engine.peers import Peers, Task
 from radixserve.engine.pools import Pools, pool_sizes
 from radixserve.errors import LoadError
 from radixserve.models.decoder import Decoder

@@ -14,7 +14,7 @@ from radixserve.models.quantization import read_quantization
 
 
 def transformers_config(folder: Path) -> Any:
-    """transformers' config, which fills in a family's defaults and reads both spellings of RoPE's settings."""
+    """transformers' config, which fills in defaults and reads both spellings of RoPE's settings."""
     raw = read_json(folder / "config.json")
     with load_errors(f"{folder / 'config.json'} is invalid"):
         return AutoConfig.for_model(raw.pop("model_type", "(none)"), **raw)

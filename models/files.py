@@ -15,7 +15,7 @@ LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
 def fetch_metadata(model: str) -> Path:
-    """The folder with a model's configs and tokenizer. For a hub id, this downloads them without the weights."""
+    """The folder with a model's configs and tokenizer. For a hub id, only those are downloaded."""
     folder = _fetch(model, METADATA)
     if not (folder / "config.json").is_file():
         raise LoadError(f"{model} has no config.json. Give a model in the Hugging Face layout.")

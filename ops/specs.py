@@ -6,7 +6,7 @@ Model descriptions hold the shapes, and are read without torch, so this file imp
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, cast
 
 from radixserve.pools import FULL_POOL, WINDOW_POOL, Positions, Window
 
@@ -58,7 +58,7 @@ class AttentionSpec:
 
     def first_visible(self, positions: Positions) -> Positions:
         """The position of the first key that a query at each of `positions` sees."""
-        return self.window.start(positions) if self.window else positions * 0
+        return cast(Positions, self.window.start(positions) if self.window else positions * 0)
 
 
 @dataclass(frozen=True)

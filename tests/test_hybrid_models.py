@@ -3,12 +3,7 @@
 import random
 from concurrent.futures import ThreadPoolExecutor
 
-from dataclasses import replace
-
 import pytest
-from radixserve.models.families import FAMILIES
-from radixserve.models.families.qwen import qwen3_5
-from radixserve.pools import Window
 
 from radixserve import LLM, LoadError, SamplingParams
 from radixserve.ops.base import Ops
@@ -35,19 +30,9 @@ def drain(scheduler, steps=10_000):
     return outputs
 
 
-def with_windows_too(hf):
-    """Qwen3.5 with a window in its last attention layer. No published family has windows and states."""
-    config = qwen3_5(hf)
-    last = config.blocks[-1]
-    attention = replace(last.attention, spec=replace(last.attention.spec, window=Window(20)))
-    return replace(config, blocks=[*config.blocks[:-1], replace(last, attention=attention)])
-
-
 @pytest.mark.parametrize("overlap", [False, True])
 def test_a_model_with_both_windows_and_states_keeps_every_bit(tmp_path, monkeypatch, overlap):
-    layers = checkpoints.layers(checkpoints.LINEAR, checkpoints.FULL, checkpoints.FULL)
-    folder = checkpoints.save(checkpoints.random_model("qwen3.5", **layers), tmp_path)
-    monkeypatch.setitem(FAMILIES, "Qwen3_5ForCausalLM", with_windows_too)
+    folder = checkpoints.save_three_pools(tmp_path)
     scheduler = check_a_random_load(folder, random.Random(overlap), monkeypatch, overlap)
     assert set(scheduler.cache.usage()) == {"full", "window", "recurrent"}
 

@@ -4,8 +4,8 @@ import weakref
 from collections.abc import Callable
 from dataclasses import fields, replace
 from pathlib import Path
+from typing import cast
 
-from radixserve.engine.process_group import Group
 from radixserve.engine.distributed.messages import (
     AllGather,
     Load,
@@ -15,10 +15,11 @@ from radixserve.engine.distributed.messages import (
     decode,
     encode,
 )
-from radixserve.engine.peers import Peers, Task, Values
 from radixserve.engine.distributed.supervisor import Supervisor
 from radixserve.engine.engine import Engine, Pending
 from radixserve.engine.options import EngineOptions
+from radixserve.engine.peers import Peers, Task, Values
+from radixserve.engine.process_group import Group
 from radixserve.engine.step import Step, StepResult
 from radixserve.errors import LoadError
 from radixserve.models.decoder import check_divides
@@ -63,7 +64,7 @@ class Leader(Peers):
         for rank, link in sorted(self.workers.links.items()):
             if isinstance(message := decode(link.receive()), Refusal):
                 raise LoadError(f"Rank {rank}: {message.reason}")
-            gathered += message.values
+            gathered += cast(AllGather, message).values
         self.send(AllGather(gathered))
         return gathered
 

@@ -8,7 +8,7 @@ import threading
 import time
 from dataclasses import replace
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, cast
 
 import torch
 
@@ -16,6 +16,7 @@ from radixserve.engine.distributed.link import SILENCE_SECONDS, Link, wait_for_h
 from radixserve.engine.distributed.messages import (
     AllGather,
     Hello,
+    Load,
     Message,
     Refusal,
     RunStep,
@@ -23,8 +24,8 @@ from radixserve.engine.distributed.messages import (
     decode,
     encode,
 )
-from radixserve.engine.peers import Peers, Task, Values
 from radixserve.engine.distributed.processes import POLL_SECONDS, REFUSED, Launch
+from radixserve.engine.peers import Peers, Task, Values
 from radixserve.engine.runner import Runner, memory_errors
 from radixserve.errors import LoadError
 from radixserve.models.config import load_config
@@ -65,7 +66,7 @@ class Worker(Peers):
                 self._give_up(message.reason)
             threading.Thread(target=self._exit_with_leader, daemon=True).start()
             while True:
-                message = self._run_steps(self._load(message.task))
+                message = self._run_steps(self._load(cast(Load, message).task))
         except (ConnectionError, TimeoutError):
             os._exit(self._exit_status)
         except Exception as error:
@@ -75,7 +76,7 @@ class Worker(Peers):
 
     def exchange(self, mine: Values) -> list[Values]:
         self._link.send(encode(AllGather([mine])))
-        return list(decode(self._link.receive()).values)
+        return cast(AllGather, decode(self._link.receive())).values
 
     def _load(self, task: Task) -> Runner:
         try:

@@ -79,7 +79,7 @@ def attention(
         )
     if rope.get("rope_type") == "yarn" and rope.get("factor") is None:
         rope["factor"] = hf.max_position_embeddings / rope["original_max_position_embeddings"]
-    biases = dict.fromkeys(["qkv_bias", "output_bias"], getattr(hf, "attention_bias", False))
+    biases: dict[str, Any] = dict.fromkeys(["qkv_bias", "output_bias"], getattr(hf, "attention_bias", False))
     return AttentionConfig(spec, RopeConfig(dims, rope), **biases | overrides)
 
 

@@ -38,7 +38,7 @@ def _rows(cache: Tensor, slots: Ints) -> NDArray[np.int64]:
     # This is the layout of csrc/kv_cache.h, in which each page rotates its slots by a different amount.
     pages, num_kv_heads = slots.astype(np.int64)[:, None] // _core.PAGE_SLOTS, cache.shape[1]
     within = (slots[:, None] + pages * (pages + 1) // 2) % _core.PAGE_SLOTS
-    return (pages * num_kv_heads + np.arange(num_kv_heads)) * _core.PAGE_SLOTS + within
+    return np.asarray((pages * num_kv_heads + np.arange(num_kv_heads)) * _core.PAGE_SLOTS + within, np.int64)
 
 
 class CpuOps(Ops):

@@ -11,7 +11,7 @@ from radixserve.ops.specs import AttentionSpec, DeltaNetSpec, Norm, Packed
 
 
 def address(name: str, x: Tensor | None, *shape: int, dtype: torch.dtype = torch.float32) -> int:
-    """The address of x, or 0 for None. Raises ValueError unless x is contiguous, with this shape and dtype."""
+    """The address of x, or 0 for None. Raises ValueError unless x is contiguous, of this shape and dtype."""
     if x is None:
         return 0
     if x.shape != shape:

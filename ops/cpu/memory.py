@@ -39,7 +39,7 @@ class Arena:
 
 
 class Buffers:
-    """Allocates activations. A buffer is reused once no tensor refers to it, so it stays in the CPU's cache."""
+    """Allocates activations. A buffer that no tensor refers to is reused, so it stays in the CPU's cache."""
 
     def __init__(self) -> None:
         self._free: defaultdict[int, list[np.ndarray]] = defaultdict(list)

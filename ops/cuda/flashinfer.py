@@ -32,7 +32,7 @@ def supports(spec: AttentionSpec, dtype: torch.dtype) -> bool:
 
 
 def allocate_workspace(gpu: Gpu, spec: AttentionSpec, largest_graph: int) -> Tensor:
-    """Memory for FlashInfer's split results. In a CUDA graph it reserves up to two tiles for each sequence."""
+    """Memory for FlashInfer's split results. A CUDA graph reserves up to two tiles for each sequence."""
     rows = max(
         RESIDENT_TILES * gpu.multiprocessors // spec.num_kv_heads * LARGEST_TILE,
         2 * largest_graph * DECODE_TILE,

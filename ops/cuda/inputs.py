@@ -16,7 +16,7 @@ from radixserve.ops.specs import AttentionSpec
 
 
 class Backends:
-    """Makes each Attention, with or without FlashInfer. Steps run one at a time, so they share large buffers."""
+    """Makes each Attention, with or without FlashInfer. Steps run in turn, so they share large buffers."""
 
     def __init__(self, gpu: Gpu, use_flashinfer: bool, dtype: torch.dtype) -> None:
         self.largest_graph = 0

@@ -120,7 +120,7 @@ class SamplingParams:
 
 
 def _check(name: str, value: Any, kind: type, low: float, high: float) -> None:
-    if not isinstance(value, kind) or isinstance(value, bool):
+    if not issubclass(type(value), kind) or type(value) is bool:
         wanted = "an integer" if kind is Integral else "a number"
         raise RequestError(f"{name} must be {wanted}, not {value!r}.", name)
     if not low <= value <= high:

@@ -33,7 +33,9 @@ def test_only_the_culprit_fails_and_all_others_get_their_very_tokens(seed, monke
     )
     while tracker.requests or any(queues[i]._replies for i in got):
         outputs = rig.send(*tracker.outgoing(10_000))
-        if any(each.spec.id == culprit.id and len(each.tokens) >= fatal for each in rig.scheduler.planner.running):
+        if any(
+            each.spec.id == culprit.id and len(each.tokens) >= fatal for each in rig.scheduler.planner.running
+        ):
             rig, crashes = Rig(max_running_requests=5), crashes + 1
             tracker.crashed()
             continue

@@ -45,7 +45,7 @@ def _inputs(
     STRIDE: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> tl.tensor:
-    """The convolution's inputs at these tokens: from this step, from the state, or zeros before position 0."""
+    """The convolution's inputs at these tokens: from this step or the state, or zeros before position 0."""
     new = tl.load(qkvz + token * STRIDE, inside & (token >= first), 0).to(tl.float32)
     return new + tl.load(before + (token - first) * CHANNELS, inside & (token < first) & (token >= origin), 0)
 

@@ -90,7 +90,7 @@ def _step(
     PADDED_KEY: tl.constexpr,
     PADDED_VALUE: tl.constexpr,
 ) -> None:
-    """A program takes one key head with all its value heads, so that no other program reads what it writes."""
+    """A program takes one key head with all its value heads, so no other program reads what it writes."""
     CHANNELS: tl.constexpr = 2 * K_HEADS * KEY_DIM + V_HEADS * VALUE_DIM
     MEMORY: tl.constexpr = V_HEADS * KEY_DIM * VALUE_DIM
     SIZE: tl.constexpr = MEMORY + (CONV_SIZE - 1) * CHANNELS

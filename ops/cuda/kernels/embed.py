@@ -1,4 +1,4 @@
-"""The embedding lookup, which also takes tokens that were sampled on the GPU and have not reached the host."""
+"""The embedding lookup. It also takes tokens that the GPU has sampled and the host has not seen yet."""
 
 import triton.language as tl
 from torch import Tensor
