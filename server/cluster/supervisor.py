@@ -10,7 +10,7 @@ import logging
 import secrets
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 from radixserve.errors import LoadError
 from radixserve.server.cluster import resources
@@ -47,7 +47,7 @@ class Actor:
         answered, self._heartbeat = self._heartbeat, self.handle.heartbeat.remote().future()
         if answered.exception():
             return None
-        self.latest, self._missed = answered.result(), 0
+        self.latest, self._missed = cast(Heartbeat, answered.result()), 0
         return self.latest
 
     def failure(self) -> str | None:
