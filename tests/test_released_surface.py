@@ -29,14 +29,13 @@ def instances():
     request, key = SimpleNamespace(lease=None), cache.RadixKey([1])
     cache.RadixCache(8).match_prefix(cache.MatchPrefixParams(key, request))
     objects = [
-        request.lease,
         cache.ChunkCache(8),
         cache.RadixCache(8),
         cache.LMCRadixCache(8),
         cache.SWARadixCache({"full": 8, "window": 8}, 2),
         cache.MambaRadixCache({"full": 8, "recurrent": 8}),
     ]
-    return {type(each): each for each in objects}
+    return {cache.Lease: request.lease} | {type(each): each for each in objects}
 
 
 def calls(name, parameters, shortened):

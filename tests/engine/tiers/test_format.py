@@ -17,6 +17,7 @@ from radixserve.engine.options import EngineOptions
 from radixserve.engine.tiers.disk import Disk
 from radixserve.engine.tiers.setup import fingerprint
 from radixserve.engine.tiers.stack import Stack
+from radixserve.pools import Window
 
 FIXTURE = Path(__file__).parent / "format-1"
 FINGERPRINT = bytes(range(32))
@@ -30,6 +31,7 @@ PREFIXES = {
 
 def stack(folder, kind):
     _, window, _, pools = PREFIXES[kind]
+    window = Window(window) if window else None
     return Stack([Disk(str(folder), 10**6, FINGERPRINT)], FINGERPRINT, dict.fromkeys(pools, 2), window)
 
 
