@@ -17,7 +17,7 @@ TOOLS := .venv/installed-tools
 requirements = $(BIN)/python -c 'import tomllib; \
 	print(*tomllib.load(open("pyproject.toml", "rb"))["project"]$(1), sep="\n")'
 
-.PHONY: serve test lint emulate install
+.PHONY: serve test lint emulate compile-cuda install
 
 serve: $(LIBRARIES) $(CORE)
 	$(BIN)/radixserve serve "$(MODEL)" $(ARGS)
@@ -34,6 +34,10 @@ lint: install
 # Tests the AVX-512 kernels on emulated intrinsics, and records the pass so that `make test` can skip them.
 emulate: install
 	$(BIN)/python -m tests.ops.cpu.test_emulated_avx512
+
+# Compiles the Triton kernels for real GPUs, and records the pass likewise.
+compile-cuda: install
+	$(BIN)/python -m tests.ops.cuda.test_compile
 
 install: $(TOOLS) $(CORE)
 

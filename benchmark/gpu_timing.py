@@ -47,7 +47,7 @@ def _best_seconds(work: Callable[[], object]) -> float:
 
 
 def limits(device: str = "cuda", size: int = 8192) -> Figures:
-    """A copy's bytes read and written, and a product of random bfloat16 matrices."""
+    """A copy's bytes read and written, and a matmul of random bfloat16 matrices."""
     a, b, c = torch.randn(3, size, size, device=device, dtype=torch.bfloat16)
     yield {"flops": 2 * size**3 / _best_seconds(lambda: torch.mm(a, b, out=c))}
     source, target = torch.ones(2, 32 * size**2, device=device, dtype=torch.uint8)

@@ -33,7 +33,7 @@ class Costs:
     head: int
     dense: int = 0
     experts: int = 0  # all of them
-    chosen: float = 0  # the share of experts that a token goes to
+    active_share: float = 0  # the share of experts that a token goes to
     pair: int = 0  # operations for a query and a key
     slot: int = 0  # bytes
     state: int = 0  # numbers
@@ -62,7 +62,7 @@ class Costs:
             else:
                 costs.dense += c.hidden * (mlp.num_experts + 3 * (mlp.shared.width if mlp.shared else 0))
                 costs.experts += 3 * c.hidden * mlp.expert.width * mlp.num_experts
-                costs.chosen = mlp.top_k / mlp.num_experts
+                costs.active_share = mlp.top_k / mlp.num_experts
         return costs
 
 
@@ -79,13 +79,13 @@ class Limit:
     def step(self, sequences: int, tokens: float, pairs: float, slots: int) -> float:
         c, peaks = self.costs, self.peaks
         half = peaks.get("bfloat16", peaks["float32"])
-        matmuls = 2 * (tokens * (c.dense + c.chosen * c.experts) + sequences * c.head)
+        matmuls = 2 * (tokens * (c.dense + c.active_share * c.experts) + sequences * c.head)
         arithmetic = (
             matmuls / (peaks.get("int8", 2 * peaks["float32"]) if self.int8 else half)
             + pairs * c.pair / half
             + tokens * c.state * STATE_OPERATIONS / peaks["float32"]
         )
-        weights = c.head + c.dense + c.experts * (1 - (1 - c.chosen) ** tokens)
+        weights = c.head + c.dense + c.experts * (1 - (1 - c.active_share) ** tokens)
         traffic = weights * (1 if self.int8 else 2) + slots * c.slot + sequences * c.state * 2 * 4
         return max(arithmetic, traffic / peaks["memory"])
 

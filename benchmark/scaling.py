@@ -104,7 +104,8 @@ def main() -> None:
     if not costs:
         parser.error("The work of this model cannot be estimated: it has windows, or is quantized.")
     short, long = (
-        2 * (costs.dense + costs.chosen * costs.experts) * n + costs.pair * n * n / 2 for n in (800, 8000)
+        2 * (costs.dense + costs.active_share * costs.experts) * n + costs.pair * n * n / 2
+        for n in (800, 8000)
     )
     print("| what grows | from, to | less (s) | more (s) | times the time | times the work |\n|-|-|-|-|-|-|")
     compare("requests", partial(serve, real, length=16, tokens=8), 64, 640, 10)

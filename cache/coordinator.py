@@ -27,21 +27,21 @@ class Coordinator:
         self.tree, self.orders = Tree(), Outbox()
         self.leases = Leases([name for name in sizes if name != STATE_POOL])
         # The pools that may lack what a request needs to resume at a prefix that is in the tree.
-        self.sparse_pools: list[Pool] = []
-        self.full = FullPool(sizes[FULL_POOL], self.tree, self.leases, self.sparse_pools)
+        self.resume_point_pools: list[Pool] = []
+        self.full = FullPool(sizes[FULL_POOL], self.tree, self.leases, self.resume_point_pools)
         if WINDOW_POOL in sizes:
-            self.sparse_pools.append(WindowPool(sizes[WINDOW_POOL], self.full, window))
+            self.resume_point_pools.append(WindowPool(sizes[WINDOW_POOL], self.full, window))
         if STATE_POOL in sizes:
-            self.sparse_pools.append(StatePool(sizes[STATE_POOL], self.full, self.orders))
-        self.pools: list[Pool] = [self.full, *self.sparse_pools]
+            self.resume_point_pools.append(StatePool(sizes[STATE_POOL], self.full, self.orders))
+        self.pools: list[Pool] = [self.full, *self.resume_point_pools]
         self.token_pools = [pool for pool in self.pools if pool.per_token]
 
     def find_longest_hit(self, key: RadixKey) -> tuple[Node, int]:
         """The longest prefix of the key at which every pool can resume: its last node, and its length."""
         node, length = self.tree.match(key)
         # When one pool falls back to a shorter prefix, the others must be asked again about that prefix.
-        while self.sparse_pools:
-            shortest = min(pool.longest_hit(node, length) for pool in self.sparse_pools)
+        while self.resume_point_pools:
+            shortest = min(pool.longest_hit(node, length) for pool in self.resume_point_pools)
             if shortest == length:
                 break
             node, length = node.ancestor_at(shortest), shortest
@@ -51,7 +51,7 @@ class Coordinator:
         node = self.tree.split(*self.find_longest_hit(params.key))
         self.tree.touch(node)
         if params.req is None:
-            for pool in self.sparse_pools:
+            for pool in self.resume_point_pools:
                 pool.touch(node)
             return MatchResult(node.end, self.tree.slots(node))
         lease = self.leases.open(params.req, node)
@@ -100,7 +100,7 @@ class Coordinator:
             self.slide(lease, length)
 
     def slide(self, lease: OpenLease, length: int) -> None:
-        for pool in self.sparse_pools:
+        for pool in self.resume_point_pools:
             pool.slide(lease, length)
 
     def release(self, req: CacheRequest) -> OpenLease:

@@ -21,6 +21,11 @@ class Lease:
         self._state = np.empty(0, np.int32)
 
     @property
+    def published(self) -> int:
+        """The number of its tokens that are in the tree, where other requests can share them."""
+        return 0
+
+    @property
     def ready(self) -> bool:
         """Always true: a request waits for a tier before it gets its lease."""
         return True
@@ -54,7 +59,6 @@ class OpenLease(Lease):
 
     @property
     def published(self) -> int:
-        """The number of its tokens that are in the tree."""
         return self.node.end
 
     @property

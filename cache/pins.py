@@ -72,5 +72,7 @@ class Pins:
     def _costs(self, node: Node) -> dict[Pool, int]:
         """The slots that a new pin adds in each pool. Shared tokens count once, but shared windows twice."""
         already_pinned = next((each.end for each in node.lineage() if each.pins), 0)
-        others = {pool: node.end - pool.first_needed(node.end) for pool in self._coordinator.sparse_pools}
+        others = {
+            pool: node.end - pool.first_needed(node.end) for pool in self._coordinator.resume_point_pools
+        }
         return {self._coordinator.full: node.end - already_pinned, **others}

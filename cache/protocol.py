@@ -132,4 +132,4 @@ class SchedulerCache(Protocol):
         """Each lease's recurrent state, or None if the model has no recurrent layers."""
 
     def take_orders(self) -> list[Order]:
-        """The orders issued since the last call. Report each to `finish_order` when it is done."""
+        """The orders issued since the last call. `BasePrefixCache.finish_order` takes their results."""

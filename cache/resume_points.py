@@ -28,7 +28,7 @@ def choose_resume_points(
     pins: Collection[int],
 ) -> list[tuple[int, int]]:
     """See `SchedulerCache.mark`."""
-    if not (pools := coordinator.sparse_pools):
+    if not (pools := coordinator.resume_point_pools):
         return []
     if lease.published and not lease.started:
         lease.node.resumes += 1

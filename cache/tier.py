@@ -79,7 +79,7 @@ class Tier:
         lookup.start, lookup.spent = matched, True
         node = self._tree.split(*self._tree.match(key))
         starts: dict[Pool, int] = {self._full: node.end}
-        starts |= {pool: pool.first_needed(lookup.length) for pool in self._coordinator.sparse_pools}
+        starts |= {pool: pool.first_needed(lookup.length) for pool in self._coordinator.resume_point_pools}
         self._tree.lock(node)
         if any(pool.room_for_requests < lookup.length - start for pool, start in starts.items()):
             return self._tree.unlock(node)
@@ -107,7 +107,7 @@ class Tier:
         else:
             node = self._full.insert(fetch.node, fetch.key, fetch.slots[FULL_POOL])
             self._tree.touch(node)
-            for pool in self._coordinator.sparse_pools:
+            for pool in self._coordinator.resume_point_pools:
                 pool.adopt(node, fetch.slots[pool.name])
             lookup.loaded = range(lookup.start, lookup.length)
         self._tree.unlock(fetch.node)
@@ -124,19 +124,19 @@ class Tier:
             self._save_checkpoint(lease.key, lease.new_checkpoints.pop(0))
 
     def refresh(self, lease: OpenLease) -> None:
-        """Tell the tiers of a closed lease's prefix. While the pools hold it, they would not see its use."""
+        """Touch a closed lease's prefix in the tiers, which do not see the hits that the pools serve."""
         self.save_published(lease, lease.published)
         for pool in reversed(self._coordinator.pools):
             length = lease.published if pool is self._full else lease.resumed
             if (length := self._floor(length) if pool.per_token else length) >= self._block:
                 used = prefix_of(lease.key, length)
                 order = self._orders.issue("touch", pool.name, key=used, start=pool.first_needed(length))
-                self.open_orders[order] = partial(self._mend, pool, used)
+                self.open_orders[order] = partial(self._resave_missing, pool, used)
 
     def clear(self) -> None:
         self.open_orders[self._orders.issue("clear", FULL_POOL, key=RadixKey(()))] = None
 
-    def _mend(self, pool: Pool, key: RadixKey, stored: int, tier: str) -> None:
+    def _resave_missing(self, pool: Pool, key: RadixKey, stored: int, tier: str) -> None:
         """Save again what the tiers lack of a key that was touched: the positions from `stored` on."""
         if stored == len(key.token_ids):
             return

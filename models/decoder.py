@@ -1,4 +1,4 @@
-"""The decoder-only transformer. Every family is this one model, built from another ModelConfig."""
+"""The decoder-only transformer. Every family is this one model, built from its own ModelConfig."""
 
 import torch
 from torch import Tensor

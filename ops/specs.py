@@ -54,7 +54,7 @@ class AttentionSpec:
     @property
     def kernel_window(self) -> tuple[int, bool]:
         """The window as kernels take it: its size, 0 for full attention, and whether it is chunked-local."""
-        return (self.window.size, self.window.chunked) if self.window else (0, False)
+        return (self.window.size, self.window.chunked_local) if self.window else (0, False)
 
     def first_visible(self, positions: Positions) -> Positions:
         """The position of the first key that a query at each of `positions` sees."""

@@ -28,10 +28,10 @@ class Window:
     """
 
     size: int
-    chunked: bool = False
+    chunked_local: bool = False
 
     def start(self, position: Positions) -> Positions:
         """The first position that the token at `position` sees."""
-        first = position - position % self.size if self.chunked else position + 1 - self.size
+        first = position - position % self.size if self.chunked_local else position + 1 - self.size
         clamped: Positions = first * (first > 0)  # max(first, 0), for arrays and tensors too
         return clamped

@@ -1,4 +1,4 @@
-"""Decides which waiting requests start to run. This is where a request gets its cache hit."""
+"""Decides which waiting requests start to run. Each asks the cache for its hit as it starts."""
 
 from collections.abc import Iterator
 
@@ -18,7 +18,9 @@ def admissions(
 ) -> Iterator[Request]:
     """Yield waiting requests, best first. Each moves to `running` only when the caller asks for it."""
     prefilling = [request for request in running if request.num_computed_tokens + 1 < len(request.tokens)]
-    promised = sum(request.behind for request in prefilling)  # slots that admitted prompts will still need
+    promised = sum(
+        request.num_pending_tokens for request in prefilling
+    )  # slots that admitted prompts will still need
     for request in queue.ranked():
         if _should_wait_for_prefix(request, prefilling, queue, cache):
             continue
@@ -42,7 +44,7 @@ def admissions(
         running.append(request)
         prefilling.append(request)
         yield request
-        promised += request.behind
+        promised += request.num_pending_tokens
 
 
 def _should_wait_for_prefix(
@@ -53,7 +55,7 @@ def _should_wait_for_prefix(
         return False
     cached, reusable = queue.probe(request), len(request.reusable().token_ids)
     for other in prefilling:
-        # Look past what the other has published. If that gave no hit, waiting for more of it will not either.
+        # Compare tokens that the other request has not published yet. Its published ones gave no longer hit.
         end = max(cached + MIN_SHARED, other.num_computed_tokens + 1)
         last = slice(end - MIN_SHARED, end)
         alike = end <= reusable and other.tokens[last] == request.tokens[last]  # a cheap test first

@@ -23,6 +23,7 @@ class _Place(NamedTuple):
     lease: Lease
     published: int  # Only published tokens can be shared, so the place holds until the lease publishes more.
     slots: bytes  # those of the published tokens: the key to sort by
+    sampling_row: bytes  # its request's sampling settings, packed once rather than in every step
 
 
 class Batcher:
@@ -47,7 +48,7 @@ class Batcher:
         sampling_rows: list[bytes] = []
         processors: dict[int, LogitsProcessor] = {}
         previous_rows, self._sampled_rows = self._sampled_rows, {}
-        for each in batch:
+        for each, place in zip(batch, self._order, strict=True):
             request = each.request
             if not each.decodes:
                 outputs += [len(token_ids) + position - each.start for position in each.scoring]
@@ -60,7 +61,7 @@ class Batcher:
             if each.samples:
                 self._sampled_rows[request] = row = len(outputs)
                 outputs.append(len(token_ids) - 1)
-                sampling_rows.append(request.sampling_row)
+                sampling_rows.append(place.sampling_row)
                 if request.processor:
                     processors[row] = request.processor
         return batch, Step(
@@ -89,20 +90,20 @@ class Batcher:
         by_lease = {each.lease: each for each in planned}
         outdated = [
             i
-            for i, (lease, published, _) in enumerate(order)
-            if lease not in by_lease or by_lease[lease].request.num_published_tokens != published
+            for i, (lease, published, _, _) in enumerate(order)
+            if lease not in by_lease or lease.published != published
         ]
         for i in reversed(outdated):
             del order[i]
             shared[i : i + 2] = [min(shared[i : i + 2])]
         placed = {place.lease for place in order} if len(order) < len(planned) else by_lease
         for each in [each for each in planned if each.lease not in placed]:
-            published = each.request.num_published_tokens
+            published = each.lease.published
             slots = each.lease.slots()[:published].tobytes()
             i = bisect(order, slots, key=attrgetter("slots"))
             before = common_tokens(order[i - 1].slots, slots) if i else 0
             after = common_tokens(slots, order[i].slots) if i < len(order) else 0
-            order.insert(i, _Place(each.lease, published, slots))
+            order.insert(i, _Place(each.lease, published, slots, pack_row(each.request.spec)))
             shared[i : i + 1] = before, after
         return [by_lease[place.lease] for place in order]
 

@@ -29,7 +29,7 @@ class Pace:
             self._affordable = self._effort(batch) * STEP_SECONDS / seconds
 
     def begin(self, decodes: list[ScheduledRequest]) -> None:
-        """Start to plan a step's prompts. If its decodes alone take too long, prompts get half as much."""
+        """Start to plan a step's prompts. Prompts always get at least half of the decodes' effort."""
         effort = self._effort(decodes)
         self._left, self._least = max(self._affordable - effort, effort / 2), MIN_TOKENS
 

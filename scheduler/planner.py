@@ -15,7 +15,7 @@ from radixserve.scheduler.stats import Stats
 
 
 class Planner:
-    """Owns the waiting queue and the running requests, and makes all of their calls to the cache."""
+    """Owns the waiting queue and the running requests."""
 
     def __init__(
         self, cache: SchedulerCache, options: Options, prefill_tokens: int, stats: Stats, pace: Pace | None
@@ -34,13 +34,13 @@ class Planner:
         if pace := self._pace if streams_wait else None:
             pace.begin(batch)
         for request in others:
-            budget -= self._catch_up(request, batch, budget, pace)
+            budget -= self._schedule_request(request, batch, budget, pace)
         # A step that had to preempt a request admits none.
         if budget and self.queue and len(self.running) == was_running < self._max_running:
             for request in admissions(
                 self.queue, self.running, self._cache, self._prefill_tokens, self._stats
             ):
-                budget -= self._catch_up(request, batch, budget, pace)
+                budget -= self._schedule_request(request, batch, budget, pace)
                 if not budget or len(self.running) == self._max_running:
                     break
         return batch
@@ -81,12 +81,12 @@ class Planner:
             each.request.num_expected_tokens += 1
         return batch, others
 
-    def _catch_up(
+    def _schedule_request(
         self, request: Request, batch: list[ScheduledRequest], budget: int, pace: Pace | None
     ) -> int:
         """Add the request's next tokens to the batch. Returns how much of the prefill budget that used."""
         decoding = request.decoding
-        count = 1 if decoding else min(request.behind, budget)
+        count = 1 if decoding else min(request.num_pending_tokens, budget)
         if not (count and request.lease):
             return 0
         used = 0 if decoding else count
@@ -126,11 +126,11 @@ class Planner:
         return victim
 
     def _publish(self, request: Request) -> None:
-        request.num_published_tokens = published = request.num_computed_tokens
+        published = request.num_computed_tokens
         self._cache.publish(request, request.key(published))
         while request.pins and request.pins[-1][0] <= published:
             length, seconds = request.pins.pop()
-            # A place inside the cache hit may have no state or window. Then pin the hit's end, which has.
+            # If the pin's position has no cached state or window, pin the end of the cache hit instead.
             if length < request.num_resumed_tokens and self._cache.probe(request.key(length)) < length:
                 length = request.num_resumed_tokens
             self._stats.counts["refused_pins"] += not self._cache.pin(request.key(length), seconds)

@@ -10,7 +10,6 @@ from msgspec import Struct
 from radixserve.cache import Lease, Lookup, RadixKey
 from radixserve.engine.logits_processor import LogitsProcessor
 from radixserve.engine.penalties import Penalties, has_penalties
-from radixserve.engine.sampling import pack_row
 from radixserve.engine.step import TokenScore
 from radixserve.scheduler.messages import FinishReason, Generate, Output
 
@@ -50,22 +49,20 @@ class Request:
         self.lease: Lease | None = None
         # These count tokens since the first, and are set again each time that the request is admitted.
         self.num_resumed_tokens = 0  # found in the cache
-        self.num_published_tokens = 0  # offered to the cache
         self.num_computed_tokens = 0  # in the steps that are done
-        self.num_scheduled_tokens = 0  # in those, and in a step in flight
+        self.num_scheduled_tokens = 0  # computed, or in a step in flight
         self.num_expected_tokens = len(self.tokens)  # known, or being sampled by a step in flight
         self.num_cached_tokens: int | None = None  # for the usage: the cache hit of its first admission
         # The positions whose logits have yet to score the prompt's next token.
         self.unscored = range(
             spec.score_from, len(spec.prompt) - 1 if spec.score_prompt and not spec.output else 0
         )
-        self.sampling_row = pack_row(spec)
         self.retry: Literal["private lexer", "private prefix"] | None = None  # see Recovery
         self._unsent = Output(spec.id)
         self.start(spec)
 
     def start(self, spec: Generate) -> None:
-        """Set up what depends on the namespace, or must not outlive a failed try."""
+        """Reset the tier lookup, the pins and the logits processor, for the first try or a retry."""
         self.spec, self.lookup, self._reusable = spec, Lookup(), RadixKey((), spec.namespace)
         self.pins = sorted(spec.pins.items(), reverse=True)  # those not placed yet, the shortest last
         self.processor = None
@@ -82,14 +79,14 @@ class Request:
         self.processor = LogitsProcessor(penalties, matcher)
 
     @property
-    def behind(self) -> int:
+    def num_pending_tokens(self) -> int:
         """The number of tokens that could be scheduled now."""
         return min(self.num_expected_tokens, self.max_computed) - self.num_scheduled_tokens
 
     @property
     def decoding(self) -> bool:
         """Whether only its latest sample is left to schedule."""
-        return self.behind == 1 and self.num_scheduled_tokens >= self.prompt_length
+        return self.num_pending_tokens == 1 and self.num_scheduled_tokens >= self.prompt_length
 
     def key(self, length: int) -> RadixKey:
         return RadixKey(self.tokens[:length], self.spec.namespace)
@@ -103,8 +100,7 @@ class Request:
 
     def resume_at(self, length: int) -> None:
         """Start to run, from a cache hit of `length` tokens."""
-        self.num_resumed_tokens = self.num_published_tokens = length
-        self.num_computed_tokens = self.num_scheduled_tokens = length
+        self.num_resumed_tokens = self.num_computed_tokens = self.num_scheduled_tokens = length
         self.num_expected_tokens = len(self.tokens)
         if self.num_cached_tokens is None:
             self.num_cached_tokens = min(length, self.prompt_length)
@@ -124,10 +120,9 @@ class Request:
             return self.refuse(
                 f"The grammar could not be followed ({processor.error.splitlines()[0]}). Simplify it."
             )
-        # With overlap, a step may repeat tokens that the step before has given, if that gave more than one.
-        for index in range(
-            len(self.tokens) - scheduled.end, min(len(tokens), self.max_length - scheduled.end)
-        ):
+        # With overlap, this step may start before tokens that the previous step has appended. Skip those.
+        appended, wanted = len(self.tokens) - scheduled.end, self.max_length - scheduled.end
+        for index in range(appended, min(len(tokens), wanted)):
             self.tokens.append(token := tokens[index])
             self._unsent.tokens.append(token)
             if scores:

@@ -77,14 +77,14 @@ class Scheduler:
         """Submit a step, and collect one: the same step, or with overlap the previous one."""
         outputs = self._requests.poll(idle=not (self._in_flight or self.cache.transferring))
         started = perf_counter()
-        due = self._submit(self.planner.plan())
+        to_collect = self._submit(self.planner.plan())
         if self._overlap:
-            due, self._in_flight = self._in_flight, due
-        if due:
-            batch, pending = due
+            to_collect, self._in_flight = self._in_flight, to_collect
+        if to_collect:
+            batch, pending = to_collect
             result = self.engine.collect(pending)
-            outputs += self._advance(batch, result)
             self._observe(batch, result, perf_counter() - started)
+            outputs += self._advance(batch, result)
         return outputs
 
     def _submit(self, batch: list[ScheduledRequest]) -> Submitted | None:

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 def make_cache(sizes: dict[str, int], window: Window | None, options: Options) -> BasePrefixCache:
     """The pools in `sizes` decide how a radix cache behaves. Its class only gives it SGLang's name."""
-    arguments = (sizes, window.size, window.chunked) if window else (sizes,)
+    arguments = (sizes, window.size, window.chunked_local) if window else (sizes,)
     if options.disable_radix_cache:
         return ChunkCache(*arguments)
     kinds = (SWARadixCache, MambaRadixCache, LMCRadixCache if options.enable_lmcache else RadixCache)

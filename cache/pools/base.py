@@ -18,7 +18,7 @@ class Pool(ABC):
     The defaults suit a pool that has one slot for each token, and caches the slots of all tokens.
     """
 
-    per_token = True  # If not, the pool has one slot for each request, and one for each resume point.
+    per_token = True  # False for a pool with one slot for each request and for each resume point
 
     def __init__(self, name: str, capacity: int, tree: Tree, leases: Leases) -> None:
         self.name, self.tree, self.leases = name, tree, leases

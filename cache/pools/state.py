@@ -94,7 +94,7 @@ class StatePool(Pool):
             self._checkpoints.add(lease.node, int(lease.state[0]))
             lease.new_checkpoints.append(lease.node)
             lease.state = NO_SLOTS
-        # A request that does not fit is matched and released in every step, and must not cost a copy each.
+        # A request that does not fit is matched and released in every step, so cancel its unsent copy.
         self._orders.cancel_copies(lease.state)
         self.allocator.free(self.owned(lease))
 

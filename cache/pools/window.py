@@ -30,7 +30,9 @@ class WindowPool(Pool):
         start = self._window.start(length)
         if not len(gaps) or gaps[-1] < start:
             return length
-        if self._window.chunked:  # No token sees past its chunk's start, so resume at the chunk's first gap.
+        if (
+            self._window.chunked_local
+        ):  # No token sees past its chunk's start, so resume at the chunk's first gap.
             return int(gaps[gaps.searchsorted(start)])
         # Resume at the last gap that has a whole window before it. The first gap always has.
         return int(gaps[np.diff(gaps, prepend=-self._window.size) >= self._window.size][-1])

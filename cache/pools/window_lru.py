@@ -45,7 +45,7 @@ class WindowLRU:
         return self._slot_of.take(tokens) - 1  # With int32 indices, `take` is faster than indexing.
 
     def insert(self, tokens: Slots, slots: Slots) -> None:
-        """Cache and hold `slots`. Where a token has a slot already, that one replaces its own in `slots`."""
+        """Cache and hold `slots`. If a token is cached already, its cached slot is written to `slots`."""
         if (known := self._slot_of.take(tokens) > 0).any():
             self._allocator.free(slots[known])
             slots[known] = cached = self.slots_of(tokens[known])

@@ -3,6 +3,7 @@
 To add a family, write a file like gemma.py and list its function here. The file has two things:
 
 - A TensorTable, which says what the family's checkpoints call each weight, and how they lay it out.
+  llama.py's table has the roles that every family needs, and most families only extend it.
 - A function that turns transformers' config of the text model into a ModelConfig, which lists the layers.
 
 A tiny config in tests/checkpoints.py then has the tests compare the family's logits with transformers'.

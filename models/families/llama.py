@@ -80,7 +80,9 @@ def llama4(hf: Any) -> ModelConfig:
         raise LoadError("no_rope_layers in config.json must list every layer, or be empty.")
     blocks = []
     for layer, kind in enumerate(layer_types(hf, FULL, CHUNKED_LOCAL)):
-        window = Window(size(hf, "attention_chunk_size"), chunked=True) if kind == CHUNKED_LOCAL else None
+        window = (
+            Window(size(hf, "attention_chunk_size"), chunked_local=True) if kind == CHUNKED_LOCAL else None
+        )
         mlp = _moe(hf) if layer in hf.moe_layers else MlpConfig(size(hf, "intermediate_size_mlp"))
         # Despite the setting's name, a 1 in no_rope_layers means that the layer has RoPE.
         blocks.append(BlockConfig(_attention(hf, window, has_rope=hf.no_rope_layers[layer]), mlp))

@@ -46,7 +46,7 @@ def check_slots(
     shared: Ints,
     count: int,
     window: int,
-    chunked: bool,
+    chunked_local: bool,
     /,
 ) -> None: ...
 def check_states(sequences: Ints, own: Ints, saves: Ints, count: int, /) -> None: ...
@@ -79,13 +79,13 @@ class Program:
         self, rows: Input, x: int, width: int, norm: _Norm, residual: int, out: int, /,
     ) -> None: ...
     def experts(
-        self, rows: Input, x: int, norm: _Norm, logits: int, logit_columns: int, count: int, chosen: int,
+        self, rows: Input, x: int, norm: _Norm, logits: int, logit_columns: int, num_experts: int, top_k: int,
         weighting: Weighting, gate_up: _Matrix, down: _Matrix, shared: int, residual: int, out: int, /,
     ) -> None: ...
     def delta_net(
         self, positions: Input, sequences: Input, own: Input, saves: Input, qkvz: int, ba: int,
         heads: tuple[int, int, int, int, int], convolution: int, rate: int, bias: int, norm: _Norm,
-        store: int, out: int, /,
+        state_cache: int, out: int, /,
     ) -> None: ...
     def attention(
         self, positions: Input, sequences: Input, queries: Input, all_queries: bool, starts: Input,
@@ -97,6 +97,6 @@ class Program:
         draws: int, out: int, /,
     ) -> None: ...
     def logprobs(
-        self, logits: int, rows: int, vocab: int, tokens: int, top: int, chosen: int, top_ids: int,
+        self, logits: int, rows: int, vocab: int, tokens: int, top: int, token_logprobs: int, top_ids: int,
         top_values: int, /,
     ) -> None: ...

@@ -16,11 +16,18 @@ def check_token_ids(batch: Batch, vocab: int) -> None:
     _core.check_range("Token id", batch.token_ids, vocab)
 
 
-def check_slots(batch: Batch, pool: str, count: int, window: int, chunked: bool) -> None:
+def check_slots(batch: Batch, pool: str, count: int, window: int, chunked_local: bool) -> None:
     if not (table := batch.tables.get(pool)):
         raise ValueError(f"Attention needs a batch with a slot table for the {pool} pool.")
     _core.check_slots(
-        batch.positions, batch.sequences, table.starts, table.slots, table.shared, count, window, chunked
+        batch.positions,
+        batch.sequences,
+        table.starts,
+        table.slots,
+        table.shared,
+        count,
+        window,
+        chunked_local,
     )
 
 

@@ -74,7 +74,7 @@ def test_a_match_is_the_longest_prefix_whose_window_is_whole(window, chunked):
         insert(cache, tokens)
         slots = cache.match_prefix(MatchPrefixParams(RadixKey(tokens))).slots
         gone = set(rng.sample(tokens, rng.randrange(30)))
-        cache._coordinator.sparse_pools[0]._lru.forget(slots[list(gone)])
+        cache._coordinator.resume_point_pools[0]._lru.forget(slots[list(gone)])
         oldest = [n // window * window if chunked else max(n + 1 - window, 0) for n in range(61)]
         for length in range(61):
             expected = max(n for n in range(length + 1) if gone.isdisjoint(range(oldest[n], n)))

@@ -178,7 +178,7 @@ def test_the_disk_is_mended_above_a_tier_that_cannot_say_what_it_holds(restart, 
 
 def test_saves_are_skipped_while_writing_is_behind(restart, caplog, monkeypatch):
     monkeypatch.setattr(transfers, "BACKLOG_STEPS", 0)
-    monkeypatch.setattr("radixserve.cache.tier.Tier._mend", lambda *_: None)
+    monkeypatch.setattr("radixserve.cache.tier.Tier._resave_missing", lambda *_: None)
     assert ask(restart()) == ask(restart()) and "fallen behind" in caplog.text
 
 

@@ -1,35 +1,21 @@
-"""Runs the AVX-512 kernels' source on a processor without them, so that it is tested everywhere.
+"""Runs the AVX-512 kernels' source on a processor without them, so that it is tested everywhere."""
 
-The build takes minutes, so the test is skipped while its inputs are those that last passed. After a change
-to them, run `make emulate` and commit emulated_avx512.sha256. Until then, every test run does the build.
-"""
-
-import hashlib
 import os
 import re
 import shutil
 import subprocess
 import sys
 import tempfile
-import warnings
 from pathlib import Path
 
 import pytest
 
 from radixserve.ops.cpu import _core
+from tests.ops.slow_builds import SlowBuild
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[2]
-LAST_PASS = HERE / "emulated_avx512.sha256"
-
-
-def digest():
-    """The hash of the CPU back end, its build script and its tests."""
-    files = [ROOT / "setup.py", *(ROOT / "ops/cpu").rglob("*"), *HERE.rglob("*")]
-    hasher = hashlib.sha256()
-    for file in sorted(file for file in files if file.suffix in (".py", ".h", ".cpp")):
-        hasher.update(b"%b\0%b\0" % (bytes(file.relative_to(ROOT)), file.read_bytes()))
-    return hasher.hexdigest()
+BUILD = SlowBuild(HERE / "emulated_avx512.sha256", "emulate", ["setup.py", "ops/cpu", "tests/ops/cpu"])
 
 
 @pytest.mark.skipif(
@@ -37,10 +23,7 @@ def digest():
     reason="only for processors that have AVX2 but not all of AVX-512",
 )
 def test_the_avx512_kernels_pass_with_emulated_intrinsics(tmp_path):
-    if LAST_PASS.read_text().strip() == digest():
-        pytest.skip(f"these sources have passed already, as {LAST_PASS.name} records")
-    build_and_test(tmp_path)
-    warnings.warn("Run `make emulate` to record this pass, and later runs will skip the build.", stacklevel=1)
+    BUILD.check(lambda: build_and_test(tmp_path))
 
 
 def build_and_test(tmp_path):
@@ -63,7 +46,5 @@ def build_and_test(tmp_path):
 
 
 if __name__ == "__main__":
-    tested = digest()
     with tempfile.TemporaryDirectory() as scratch:
-        build_and_test(Path(scratch))
-    LAST_PASS.write_text(f"{tested}\n")
+        BUILD.record(lambda: build_and_test(Path(scratch)))

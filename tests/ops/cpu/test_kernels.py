@@ -79,7 +79,7 @@ HEADS = [
     AttentionSpec(7, 1, 20),
     AttentionSpec(4, 2, 32, window=Window(5)),
     AttentionSpec(4, 1, 32, window=Window(100)),
-    AttentionSpec(4, 2, 32, window=Window(48, chunked=True)),
+    AttentionSpec(4, 2, 32, window=Window(48, chunked_local=True)),
     AttentionSpec(3, 1, 20, scale=0.1, growth=0.1, growth_period=50),
 ]
 
@@ -165,7 +165,7 @@ def test_slots_before_the_window_are_never_read(ops):
 @pytest.mark.parametrize("chunked", [False, True])
 @pytest.mark.parametrize("ends", [(160, 140, 150, 130), (130, 160, 129, 185), (185, 160, 140, 129)])
 def test_a_shared_block_is_read_through_slots_that_exist(ops, chunked, ends):
-    layer = Layer(ops, AttentionSpec(8, 8, 32, window=Window(75, chunked=chunked)))
+    layer = Layer(ops, AttentionSpec(8, 8, 32, window=Window(75, chunked_local=chunked)))
     rows = [[*range(128), *range(200 * i + 128, 200 * i + end)] for i, end in enumerate(ends)]
     expected = torch.stack([layer.run([(row, 0)])[-1] for row in rows])
     batch = batch_of([(row, len(row) - 1) for row in rows])

@@ -25,7 +25,7 @@ def test_a_non_finite_row_gets_a_token_that_shows_it(ops, reference, vocab):
         AttentionSpec(8, 8, 32),
         AttentionSpec(7, 1, 20),
         AttentionSpec(4, 2, 32, window=Window(20)),
-        AttentionSpec(2, 2, 8, Window(48, chunked=True)),
+        AttentionSpec(2, 2, 8, Window(48, chunked_local=True)),
     ],
 )
 def test_attention_passes_nothing_to_neighbours_or_to_a_slots_next_user(ops, reference, spec, bad):

@@ -126,7 +126,7 @@ def small_dense():
 
 def others():
     """Llama 4, Gemma 3 and Qwen3-Next."""
-    attention(AttentionSpec(40, 8, 128, window=Window(8192, chunked=True)))
+    attention(AttentionSpec(40, 8, 128, window=Window(8192, chunked_local=True)))
     attention(AttentionSpec(40, 8, 128, growth=0.1, growth_period=8192), rotated=False)
     experts(5120, 8192, 16, 1, "sigmoid", counts=(256,))
     attention(AttentionSpec(4, 1, 256, window=Window(512)))

@@ -29,7 +29,7 @@ def first_seen(position, spec):
     if not spec.window:
         return 0
     size = spec.window.size
-    return position - position % size if spec.window.chunked else max(position + 1 - size, 0)
+    return position - position % size if spec.window.chunked_local else max(position + 1 - size, 0)
 
 
 def hide_old_slots(batch, spec):

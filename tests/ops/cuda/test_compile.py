@@ -5,13 +5,13 @@ import os
 import re
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
-import pytest
+from tests.ops.slow_builds import ROOT, SlowBuild
 
-ROOT = Path(__file__).parents[3]
-
-
+INPUTS = ["ops/cuda", "ops/specs.py", "ops/formats.py", "tests/ops/cuda", "benchmark/shapes.py"]
+BUILD = SlowBuild(Path(__file__).with_name("compiled.sha256"), "compile-cuda", INPUTS, version("triton"))
 SHARED_BYTES = {90: 227 << 10, 89: 99 << 10, 80: 163 << 10}
 
 
@@ -28,12 +28,17 @@ def compiled(capability, *models):
     return {kernel["name"] for kernel in kernels}
 
 
-@pytest.mark.parametrize(("capability", "more"), [(90, ["others"]), (89, [])], ids=["H100", "L4"])
-def test_every_kernel_compiles_at_real_shapes(capability, more):
+def compile_all():
     source = "".join(file.read_text() for file in (ROOT / "ops/cuda/kernels").glob("*.py"))
-    names = compiled(capability, "gpt_oss", "qwen3_5", "qwen3", "small_dense", "float32", *more)
-    assert names == set(re.findall(r"^ +(_\w+)\[", source, re.MULTILINE))
+    for capability, more in ((90, ["others"]), (89, [])):  # H100 and L4
+        names = compiled(capability, "gpt_oss", "qwen3_5", "qwen3", "small_dense", "float32", *more)
+        assert names == set(re.findall(r"^ +(_\w+)\[", source, re.MULTILINE))
+    assert "_matmul" in compiled(80, "quantized"), "quantized weights need no FP8 hardware"
 
 
-def test_quantized_weights_need_no_fp8_hardware():
-    assert "_matmul" in compiled(80, "quantized")
+def test_every_kernel_compiles_at_real_shapes():
+    BUILD.check(compile_all)
+
+
+if __name__ == "__main__":
+    BUILD.record(compile_all)

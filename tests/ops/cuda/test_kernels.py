@@ -115,7 +115,7 @@ def test_attention_matches_the_reference(backend, spec, dtype):
     ("spec", "rotated"),
     [
         (AttentionSpec(2, 1, 64, scale=0.2, gated=True, growth=0.5, growth_period=50), False),
-        (AttentionSpec(3, 1, 24, window=Window(50, chunked=True), gated=True), True),
+        (AttentionSpec(3, 1, 24, window=Window(50, chunked_local=True), gated=True), True),
         (AttentionSpec(2, 1, 64, window=Window(90), scale=0.05), True),
     ],
     ids=str,

@@ -25,7 +25,7 @@ def random_sequences(rng, prompts):
 def test_tiles_and_merges_cover_each_visible_key_once(seed):
     rng = random.Random(seed)
     sequences, window = random_sequences(rng, seed % 2), rng.choice([0, 0, 0, 1, 100, 250])
-    spec = AttentionSpec(1, 1, 1, Window(window, chunked=seed % 3 == 0) if window else None)
+    spec = AttentionSpec(1, 1, 1, Window(window, chunked_local=seed % 3 == 0) if window else None)
     batch, height, splits = batch_of(sequences), rng.choice([1, 9, 64]), rng.choice([1, 7, 66, 528])
     hide_old_slots(batch, spec)
     oldest = spec.first_visible(batch.positions)

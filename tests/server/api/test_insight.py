@@ -205,6 +205,12 @@ def test_explain_refuses_bad_bodies(window, body):
     assert window.send("/cache/explain", body)[0] == 400
 
 
+def test_a_request_that_ends_on_its_first_token_has_a_time_to_first_token(window):
+    before = metrics(window)["first_token_seconds_count"]
+    window.client.completions.create(model="", prompt="Hi", max_tokens=1)
+    assert metrics(window)["first_token_seconds_count"] == before + 1
+
+
 def test_metrics_agree_with_replies(each):
     before = metrics(each)
     usages = [
