@@ -85,6 +85,7 @@ class Scheduler:
             result = self.engine.collect(pending)
             self._observe(batch, result, perf_counter() - started)
             outputs += self._advance(batch, result)
+            self._stats.log_if_due(len(self.planner.running), len(self.planner.queue), self.cache)
         return outputs
 
     def _submit(self, batch: list[ScheduledRequest]) -> Submitted | None:
@@ -115,4 +116,3 @@ class Scheduler:
         if self._pace:
             self._pace.observe(batch, seconds)
         self._stats.observe(batch, result.tokens, seconds)
-        self._stats.log_if_due(len(self.planner.running), len(self.planner.queue), self.cache)
