@@ -1,8 +1,10 @@
 """Compiles grammars with llguidance, on other threads, and computes their masks."""
 
+import os
 import threading
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from time import perf_counter, thread_time
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,6 +16,7 @@ if TYPE_CHECKING:
 
 KEPT = 128  # the most compiled grammars to keep
 COMPILERS = 2  # With two threads, one slow grammar does not hold up the others.
+SLOW_SECONDS = 0.01  # A mask that takes longer than this is computed outside the step from then on.
 
 
 class Grammars:
@@ -28,7 +31,11 @@ class Grammars:
     ) -> None:
         self._load_hf_tokenizer = load_tokenizer
         self._vocab, self._eos_ids, self._threads = vocab, eos_ids, threads
+        self._words = -(-vocab // 32)  # in a mask
         self._compilers = ThreadPoolExecutor(COMPILERS, "grammar")
+        # Its threads yield to those of the model. On Linux, `nice` applies to the calling thread alone.
+        self.background = ThreadPoolExecutor(COMPILERS, "slow-mask", os.nice, (10,))
+        self._time_each = False  # whether the last masks were slow, but it is not known which of them
         self._kept: dict[tuple[str, int], Future[LLMatcher]] = {}  # the least recently used first
         self._loading = threading.Lock()
         self._tokenizer: LLTokenizer | None = None
@@ -39,34 +46,47 @@ class Grammars:
         """The end tokens of the model and of the tokenizer. Empty until a grammar has been compiled."""
         return self._tokenizer.eos_tokens if self._tokenizer else []
 
-    def compile(self, grammar: str, request_id: int, *, shared: bool) -> "Future[LLMatcher]":
-        """A matcher at the grammar's start, to be copied. Without `shared`, the kept matcher is dropped."""
+    def compile(
+        self, grammar: str, request_id: int, output: list[int], *, shared: bool
+    ) -> "Future[LLMatcher]":
+        """A matcher that has consumed `output`, to be copied. Without `shared`, the kept one is dropped."""
+        if output and shared:
+            return self._compilers.submit(self.new_matcher, grammar, output)
         key = grammar, request_id % self._threads
         future = self._kept.pop(key, None)
         if not (shared and future) or future.cancelled():
-            future = self._compilers.submit(self._compile, grammar)
+            future = self._compilers.submit(self.new_matcher, grammar, output)
         if shared:
             self._kept[key] = future
             if len(self._kept) > KEPT:
                 del self._kept[next(iter(self._kept))]
         return future
 
-    def masks(self, matchers: Sequence["LLMatcher"]) -> Ints:  # [matchers, words]
-        """One bit for each token that is allowed next. A complete or failed matcher allows only EOS."""
-        words = -(-self._vocab // 32)
+    def masks(self, matchers: Sequence["LLMatcher"]) -> tuple[Ints, list[int]]:
+        """Each matcher's `mask` as a row, and the numbers of the rows that were slow."""
         if not (matchers and self._tokenizer):
-            return np.empty((0, words), np.int32)
-        masks = np.empty((len(matchers), -(-self._tokenizer.vocab_size // 32)), np.int32)
+            return np.empty((0, self._words), np.int32), []
+        masks, slow = np.empty((len(matchers), -(-self._tokenizer.vocab_size // 32)), np.int32), []
         address, size = masks.ctypes.data, masks.strides[0]
-        if self._executor:
-            rows = [(matcher, row) for row, matcher in enumerate(matchers)]
+        if self._executor and not self._time_each:
+            rows, started = [(matcher, row) for row, matcher in enumerate(matchers)], perf_counter()
             self._executor.unsafe_compute_mask_ptr(rows, address, size, len(rows))
+            self._time_each = perf_counter() - started > SLOW_SECONDS
         else:
+            self._time_each = False
             for row, matcher in enumerate(matchers):
+                started = thread_time()
                 matcher.unsafe_compute_mask_ptr(address + row * size, size)
-        return masks[:, :words]
+                if thread_time() - started > SLOW_SECONDS:
+                    slow.append(row)
+        return masks[:, : self._words], slow
 
-    def _compile(self, grammar: str) -> "LLMatcher":
+    def mask(self, matcher: "LLMatcher") -> Ints:  # [words]
+        """One bit for each token that is allowed next. A complete or failed matcher allows only EOS."""
+        return np.frombuffer(matcher.compute_bitmask(), np.int32)[: self._words]
+
+    def new_matcher(self, grammar: str, output: list[int]) -> "LLMatcher":
+        """Compile a matcher with a lexer of its own, and consume `output`. Any thread may call this."""
         from llguidance import LLExecutor, LLMatcher, LLParserLimits
 
         with self._loading:
@@ -79,6 +99,8 @@ class Grammars:
         if matcher.is_error():
             error = matcher.get_error().removesuffix("\n<non-verbose/>")
             raise ValueError("it matches no text." if error.startswith("NoExtension") else error)
+        if output:
+            matcher.consume_tokens(output)
         return matcher
 
     def _load_tokenizer(self) -> "LLTokenizer":

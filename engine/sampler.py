@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from radixserve.engine.grammars import Grammars
-from radixserve.engine.logits_processor import LogitsProcessor
+from radixserve.engine.logits_processor import GrammarProcessor, LogitsProcessor
 from radixserve.engine.sampling import NO_LOGPROBS, SAMPLE, SamplingMetadata
 from radixserve.engine.step import NOT_FINITE, Step, TokenScore
 from radixserve.ops.base import Logprobs, Ops
@@ -106,8 +106,9 @@ def _sample_processed(
 
 
 def _batch_of(processors: dict[int, LogitsProcessor], grammars: Grammars) -> LogitsProcessorBatch:
-    rows = sorted(processors, key=lambda row: processors[row].matcher is None)
-    masks = _masks([each for each in processors.values() if each.matcher], grammars)
+    masked = {row: each for row, each in processors.items() if isinstance(each, GrammarProcessor)}
+    rows = [*masked, *(row for row in processors if row not in masked)]
+    masks = _masks(list(masked.values()), grammars)
     changes = [penalties.changes if (penalties := processors[row].penalties) else b"" for row in rows]
     starts = np.array([0, *accumulate(len(each) // CHANGE.itemsize for each in changes)], np.int32)
     return LogitsProcessorBatch(
@@ -115,11 +116,21 @@ def _batch_of(processors: dict[int, LogitsProcessor], grammars: Grammars) -> Log
     )
 
 
-def _masks(processors: list[LogitsProcessor], grammars: Grammars) -> Ints:
+def _masks(processors: list[GrammarProcessor], grammars: Grammars) -> Ints:
+    """Compute the masks that no other thread has computed, and have slow requests sit out the next step."""
+    due = [each for each in processors if each.next_mask is None]
     try:
-        return grammars.masks([each.matcher for each in processors if each.matcher])
+        masks, slow = grammars.masks([each.matcher for each in due])
     except Exception as error:
         if len(processors) != 1:  # Try each request alone, so that only the one at fault fails.
             return np.concatenate([_masks([each], grammars) for each in processors])
         processors[0].fault = error
-        return np.full((1, grammars.masks([]).shape[1]), -1, np.int32)
+        return np.full((1, grammars.masks([])[0].shape[1]), -1, np.int32)
+    for row in slow:
+        due[row].slow = True
+    for each in processors:
+        each.behind = each.slow
+    if len(due) == len(processors):
+        return masks
+    computed = iter(masks)
+    return np.stack([next(computed) if each.next_mask is None else each.next_mask for each in processors])

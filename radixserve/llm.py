@@ -96,6 +96,7 @@ class LLM:
 
     def _start(self, generations: list[Generation], inbox: Inbox) -> None:
         for generation in generations:
+            generation.request.group = generations[0].request.id
             self._open[generation.request.id] = generation, inbox
             self._hand_out(self._scheduler.handle(generation.request))
 

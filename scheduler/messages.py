@@ -22,6 +22,7 @@ class Generate(SamplingSettings, tag=True):
     score_prompt: bool = False  # whether to report the log-probabilities of the prompt's tokens
     score_from: int = 0  # Tokens up to this one are not scored, so those before it can come from the cache.
     namespace: str | None = None  # the cache_salt
+    group: int | None = None  # the same for all choices and prompts of one API request
     stream: bool = True  # If not, the front end gets a single Output at the end.
     grammar: str | None = None  # for llguidance; once it is complete, the request ends with "stop"
     boundaries: list[int] = []  # lengths at which later prompts are likely to diverge from this one

@@ -38,13 +38,10 @@ class OpenRequests:
             self._grammar_queue.add(request, request.spec.grammar)
         self._by_id[request.spec.id] = request
 
-    def poll(self, idle: bool) -> list[Output]:
-        """Pass on the requests whose grammar has compiled. Returns the ends of those whose grammar failed.
-
-        If the engine is `idle` and every request is waiting for a grammar, sleep briefly instead of spinning.
-        """
+    def poll(self) -> list[Output]:
+        """Pass on the requests whose grammar has compiled. Returns the ends of those whose grammar failed."""
         failed = []
-        for request, error in self._grammar_queue.ready(nap=idle and len(self._grammar_queue) == len(self)):
+        for request, error in self._grammar_queue.ready():
             if error:
                 failed.append(self.finish(request, error))
             else:
@@ -68,6 +65,8 @@ class OpenRequests:
     def remove(self, request: Request, keep_work: bool = True) -> None:
         """With `keep_work`, the tokens that the request has computed go into the cache."""
         del self._by_id[request.spec.id]
+        if request.processor and request.processor.job:
+            request.processor.job.cancel()
         if request in self._grammar_queue:
             self._grammar_queue.remove(request)
         else:

@@ -1,12 +1,12 @@
 """Decides which tokens a step computes. It needs requests and a cache, and no model.
 
-There are no prefill and decode phases. Each step gives every decoding request its one token, shares a budget
-of prompt tokens among the other running requests, and admits waiting requests with what is left.
+There are no prefill and decode phases. Each step admits waiting requests, gives every decoding request its one
+token, and shares a budget of prompt tokens among the other running requests.
 """
 
 from radixserve.cache import RadixKey
 from radixserve.cache.protocol import SchedulerCache
-from radixserve.scheduler.admission import admissions
+from radixserve.scheduler.admission import Admission
 from radixserve.scheduler.options import Options
 from radixserve.scheduler.pace import Pace
 from radixserve.scheduler.queue import Queue
@@ -24,25 +24,29 @@ class Planner:
         self.running: list[Request] = []  # in the order of admission
         self.steps = 0
         self._cache, self._stats, self._pace = cache, stats, pace
-        self._prefill_tokens, self._max_running = prefill_tokens, options.max_running_requests
+        self._prefill_tokens = prefill_tokens
+        self._admission = Admission(
+            self.queue,
+            self.running,
+            cache,
+            stats,
+            self._preempt,
+            places=options.max_running_requests,
+            prefill_tokens=prefill_tokens,
+        )
+        self._oldest_goes_first = False
 
     def plan(self) -> list[ScheduledRequest]:
         self.steps += 1
+        if self.queue:
+            self._admission.admit(self.steps)
         batch, others = self._schedule_decodes()
-        budget, was_running = self._prefill_tokens, len(self.running)
-        streams_wait = (others or self.queue) and any(each.request.spec.stream for each in batch)
-        if pace := self._pace if streams_wait else None:
-            pace.begin(batch)
+        prompts = [request for request in others if request.num_pending_tokens and not request.decoding]
         for request in others:
-            budget -= self._schedule_request(request, batch, budget, pace)
-        # A step that had to preempt a request admits none.
-        if budget and self.queue and len(self.running) == was_running < self._max_running:
-            for request in admissions(
-                self.queue, self.running, self._cache, self._prefill_tokens, self._stats
-            ):
-                budget -= self._schedule_request(request, batch, budget, pace)
-                if not budget or len(self.running) == self._max_running:
-                    break
+            if request.decoding:
+                self._schedule_tokens(request, 1, batch)
+        if prompts:
+            self._schedule_prompts(prompts, batch)
         return batch
 
     def mark_computed(self, scheduled: ScheduledRequest) -> None:
@@ -69,36 +73,56 @@ class Planner:
         """
         batch, others = [], []
         for request in self.running:
+            if request.processor and request.processor.behind:
+                continue
             start, end, lease = request.num_scheduled_tokens, request.num_expected_tokens, request.lease
             if lease and request.prompt_length <= start == lease.length == end - 1 < request.max_computed:
                 batch.append(ScheduledRequest(request, lease, start, end, True))
             else:
                 others.append(request)
         if batch and not self._cache.allocate_next([each.lease for each in batch]):
-            return [], self.running.copy()
+            return [], [each.request for each in batch] + others
         for each in batch:
             each.request.num_scheduled_tokens = each.end
             each.request.num_expected_tokens += 1
         return batch, others
 
-    def _schedule_request(
-        self, request: Request, batch: list[ScheduledRequest], budget: int, pace: Pace | None
-    ) -> int:
-        """Add the request's next tokens to the batch. Returns how much of the prefill budget that used."""
-        decoding = request.decoding
-        count = 1 if decoding else min(request.num_pending_tokens, budget)
-        if not (count and request.lease):
-            return 0
-        used = 0 if decoding else count
-        if pace and used and (count := pace.take(count, request.num_scheduled_tokens)) < used:
-            used = budget  # The step has no time for any more.
-        if not count:
-            return used
-        while not self._cache.allocate(request, request.num_scheduled_tokens + count):
-            if self._preempt_newest(batch) is request:
-                return 0
-        batch.append(self._schedule(request, count, decoding))
-        return used
+    def _schedule_prompts(self, prompts: list[Request], batch: list[ScheduledRequest]) -> None:
+        """Spend the prefill budget on the shortest prompts first, so that short work passes long work.
+
+        If that leaves the oldest prompt less than half of a step, the next step starts with it.
+        """
+        oldest, budget, spent_on_oldest = prompts[0], self._prefill_tokens, 0
+        # Steps are kept short for a stream, and for a request that has passed a prompt and now decodes.
+        waited_for = (each.request.spec.stream or each.request.arrival > oldest.arrival for each in batch)
+        if pace := self._pace if any(waited_for) else None:
+            pace.begin(batch)
+        prompts.sort(
+            key=lambda each: 0 if self._oldest_goes_first and each is oldest else each.num_pending_tokens
+        )
+        for request in prompts:
+            wanted = min(request.num_pending_tokens, budget)
+            count = pace.take(wanted, request.num_scheduled_tokens) if pace else wanted
+            if count and self._schedule_tokens(request, count, batch):
+                budget -= count
+                spent_on_oldest += count if request is oldest else 0
+            if not budget or count < wanted:
+                break
+        spent = self._prefill_tokens - budget
+        self._oldest_goes_first = bool(oldest.num_pending_tokens) and spent_on_oldest < spent / 2
+
+    def _schedule_tokens(self, request: Request, count: int, batch: list[ScheduledRequest]) -> bool:
+        """Add the request's next tokens to the batch. False if the request has been preempted instead."""
+        while request.lease and not self._cache.allocate(request, request.num_scheduled_tokens + count):
+            newest = self.running[-1]
+            victim = self._admission.shares.victim(newest) or newest
+            for scheduled in [each for each in batch if each.request is victim]:
+                batch.remove(scheduled)
+                victim.num_scheduled_tokens = scheduled.start
+            self._preempt(victim)
+        if request.lease:
+            batch.append(self._schedule(request, count, request.decoding))
+        return bool(request.lease)
 
     def _schedule(self, request: Request, count: int, decodes: bool) -> ScheduledRequest:
         assert request.lease
@@ -115,15 +139,10 @@ class Planner:
         request.num_expected_tokens += samples
         return scheduled
 
-    def _preempt_newest(self, batch: list[ScheduledRequest]) -> Request:
-        """Send the newest running request back to the queue. Its work stays in the cache until evicted."""
-        victim = self.running[-1]
-        for scheduled in [each for each in batch if each.request is victim]:
-            batch.remove(scheduled)
-            victim.num_scheduled_tokens = scheduled.start
+    def _preempt(self, victim: Request) -> None:
+        """Send a running request back to the queue. Its work stays in the cache until it is evicted."""
         self.remove(victim)
         self.queue.put_back(victim)
-        return victim
 
     def _publish(self, request: Request) -> None:
         published = request.num_computed_tokens

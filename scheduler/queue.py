@@ -10,7 +10,8 @@ from radixserve.scheduler.request import Request
 
 # A step of waiting is worth this many cached tokens, so newcomers can pass a request only for a while.
 AGEING = 16
-# Only this many of the oldest requests are ranked, so that a step costs the same however long the queue is.
+# Only this many of the oldest requests are ranked, and the first request of as many groups and salts. So a
+# step costs the same however long the queue is.
 LOOKAHEAD = 256
 # Each ranking probes the cache for the newcomers, and again for this many other requests, in turn.
 REFRESHED = 8
@@ -25,21 +26,36 @@ class Queue:
         self._cache, self._by_prefix = cache, policy == "lpm"
         self._waiting: list[Request] = []  # oldest first
         self._hits: dict[Request, int] = {}  # each request's last probe, the next to be refreshed first
+        # The waiting requests of each owner, as ordered sets.
+        self.by_group: dict[object, dict[Request, None]] = {}
+        self.by_salt: dict[object, dict[Request, None]] = {}
 
     def __len__(self) -> int:
         return len(self._waiting)
 
     def add(self, request: Request) -> None:
-        self._waiting.append(request)
+        self._insert(len(self._waiting), request)
 
     def put_back(self, request: Request) -> None:
         """Queue a preempted request before all that arrived with it or later."""
-        place = bisect_left(self._waiting, request.arrival, key=lambda other: other.arrival)
+        self._insert(bisect_left(self._waiting, request.arrival, key=lambda other: other.arrival), request)
+
+    def _insert(self, place: int, request: Request) -> None:
         self._waiting.insert(place, request)
+        self.by_group.setdefault(request.group, {})[request] = None
+        self.by_salt.setdefault(request.salt, {})[request] = None
 
     def remove(self, request: Request) -> None:
         self._waiting.remove(request)
         self._hits.pop(request, None)
+        for lines, owner in ((self.by_group, request.group), (self.by_salt, request.salt)):
+            del lines[owner][request]
+            if not lines[owner]:
+                del lines[owner]
+
+    def uncached(self, request: Request) -> int:
+        """The tokens that a ranked request would have to compute, as of its last probe."""
+        return len(request.tokens) - self._hits[request]
 
     def probe(self, request: Request) -> int:
         """The cache hit that a waiting request would get now."""
@@ -48,13 +64,16 @@ class Queue:
 
     def ranked(self) -> list[Request]:
         """The requests to try to admit, best first."""
-        oldest = self._waiting[:LOOKAHEAD]
-        if not self._by_prefix or len(oldest) == 1:
-            return oldest
-        for request in [*islice(self._hits, REFRESHED), *filterfalse(self._hits.__contains__, oldest)]:
+        candidates = dict.fromkeys(self._waiting[:LOOKAHEAD])
+        if len(self._waiting) > LOOKAHEAD:  # One owner's flood must not hide the others' requests.
+            for lines in (self.by_group, self.by_salt):
+                candidates |= dict.fromkeys(map(next, map(iter, islice(lines.values(), LOOKAHEAD))))
+        for request in [*islice(self._hits, REFRESHED), *filterfalse(self._hits.__contains__, candidates)]:
             self._hits.pop(request, None)  # It moves to the end.
             self.probe(request)
-        return sorted(oldest, key=lambda request: AGEING * request.arrival - self._hits[request])
+        if not self._by_prefix:
+            return list(candidates)
+        return sorted(candidates, key=lambda request: AGEING * request.arrival - self._hits[request])
 
     def branches(self, request: Request) -> Iterator[int]:
         """The lengths at which waiting requests diverge from a running one, past its scheduled tokens."""

@@ -2,13 +2,14 @@
 
 import logging
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal
 
 from msgspec import Struct
 
 from radixserve.cache import Lease, Lookup, RadixKey
-from radixserve.engine.logits_processor import LogitsProcessor
+from radixserve.engine.grammars import Grammars
+from radixserve.engine.logits_processor import GrammarProcessor, LogitsProcessor
 from radixserve.engine.penalties import Penalties, has_penalties
 from radixserve.engine.step import TokenScore
 from radixserve.scheduler.messages import FinishReason, Generate, Output
@@ -42,6 +43,8 @@ class ScheduledRequest(Struct, gc=False):
 class Request:
     def __init__(self, spec: Generate, arrival: int) -> None:
         self.arrival = arrival  # the step at which it joined the queue
+        # The owners whose share of the running batch it counts against: see Shares.
+        self.salt, self.group = spec.namespace, spec.id if spec.group is None else spec.group
         self.tokens = array("i", spec.prompt + spec.output)
         self.prompt_length = len(spec.prompt)
         self.max_length = max(self.prompt_length + spec.max_tokens, len(self.tokens))
@@ -65,18 +68,20 @@ class Request:
         """Reset the tier lookup, the pins and the logits processor, for the first try or a retry."""
         self.spec, self.lookup, self._reusable = spec, Lookup(), RadixKey((), spec.namespace)
         self.pins = sorted(spec.pins.items(), reverse=True)  # those not placed yet, the shortest last
-        self.processor = None
+        self.processor: LogitsProcessor | None = None
         if spec.grammar is None and has_penalties(spec):  # With a grammar, `follow` makes the processor.
-            self.processor = LogitsProcessor(Penalties(spec, spec.prompt, self.tokens[self.prompt_length :]))
+            self.processor = LogitsProcessor(Penalties(spec, spec.prompt, self.output))
 
-    def follow(self, matcher: "LLMatcher", eos_ids: Iterable[int]) -> None:
-        """Constrain the rest of the answer by a matcher that is at the start of its grammar."""
-        spec, output = self.spec, self.tokens[self.prompt_length :].tolist()
-        if output:
-            matcher.consume_tokens(output)
-        banned = set(eos_ids).difference(spec.stop_ids)  # Even an ignored EOS would end the grammar.
+    def follow(self, matcher: "LLMatcher", grammars: Grammars) -> None:
+        """Constrain the rest of the answer by a matcher that has consumed the output so far."""
+        spec, output = self.spec, self.output
+        banned = set(grammars.eos_ids).difference(spec.stop_ids)  # Even an ignored EOS would end the grammar.
         penalties = Penalties(spec, spec.prompt, output, banned) if banned or has_penalties(spec) else None
-        self.processor = LogitsProcessor(penalties, matcher)
+        self.processor = GrammarProcessor(penalties, matcher, grammars, spec.grammar or "", output)
+
+    @property
+    def output(self) -> list[int]:
+        return self.tokens[self.prompt_length :].tolist()
 
     @property
     def num_pending_tokens(self) -> int:

@@ -1,13 +1,14 @@
 """The main loop's body: plan a step, run it, and hand out its tokens."""
 
-from collections.abc import Callable
-from time import perf_counter
+from collections.abc import Callable, Iterable
+from time import perf_counter, sleep
 from typing import Any
 
 from radixserve.cache import BasePrefixCache
 from radixserve.engine.step import StepResult, StepRunner, TierUsage
 from radixserve.scheduler.batching import Batcher
 from radixserve.scheduler.inspection import Inspector
+from radixserve.scheduler.late_tokens import LateTokens, Sample
 from radixserve.scheduler.messages import (
     Abort,
     Command,
@@ -28,6 +29,8 @@ from radixserve.scheduler.request import ScheduledRequest
 from radixserve.scheduler.stats import Stats
 
 Submitted = tuple[list[ScheduledRequest], Any]  # a step's requests, and the engine's handle for it
+
+NAP_SECONDS = 0.001  # for a step in which every request waits for its grammar, on another thread
 
 
 class Scheduler:
@@ -50,6 +53,7 @@ class Scheduler:
         self.inspector = Inspector(cache, self._stats, tier_usage)
         self._requests = OpenRequests(self.planner, engine.grammars, self._stats)
         self._recovery = Recovery(self._requests, cache.drop_unshared)
+        self._late_tokens = LateTokens()
         self._batcher = Batcher(cache)
         self._overlap = engine.asynchronous and not options.disable_overlap_schedule
         self._in_flight: Submitted | None = None
@@ -75,7 +79,7 @@ class Scheduler:
 
     def step(self) -> list[Output]:
         """Submit a step, and collect one: the same step, or with overlap the previous one."""
-        outputs = self._requests.poll(idle=not (self._in_flight or self.cache.transferring))
+        outputs = self._requests.poll() + self._hand_out(self._late_tokens.take_ready())
         started = perf_counter()
         to_collect = self._submit(self.planner.plan())
         if self._overlap:
@@ -86,6 +90,8 @@ class Scheduler:
             self._observe(batch, result, perf_counter() - started)
             outputs += self._advance(batch, result)
             self._stats.log_if_due(len(self.planner.running), len(self.planner.queue), self.cache)
+        elif self._requests and not (outputs or self._in_flight):
+            sleep(NAP_SECONDS)
         return outputs
 
     def _submit(self, batch: list[ScheduledRequest]) -> Submitted | None:
@@ -97,17 +103,27 @@ class Scheduler:
         return batch, self.engine.submit(step)
 
     def _advance(self, batch: list[ScheduledRequest], result: StepResult) -> list[Output]:
-        """Publish a finished step's prefixes, give each request its tokens, and retire those that end."""
+        """Publish a finished step's prefixes, and hand out its tokens."""
         for order_result in result.order_results:
             self.cache.finish_order(*order_result)
         outputs = self._recovery.handle_nan(batch[index].request for index in sorted(result.not_finite))
-        for index, (scheduled, tokens) in enumerate(zip(batch, result.tokens, strict=True)):
-            request = scheduled.request
-            if request.lease is scheduled.lease:
+        for scheduled in batch:
+            if scheduled.request.lease is scheduled.lease:
                 self.planner.mark_computed(scheduled)
-            elif request not in self._requests:  # It has ended since. A preempted request keeps its tokens.
+        samples = zip(batch, result.tokens, map(result.scores.get, range(len(batch))), strict=True)
+        return outputs + self._hand_out(samples)
+
+    def _hand_out(self, samples: Iterable[Sample]) -> list[Output]:
+        """Give each request its tokens, and retire those that end."""
+        outputs = []
+        for scheduled, tokens, scores in samples:
+            request = scheduled.request
+            if not request.lease and request not in self._requests:  # A preempted request is still open.
                 continue
-            output = request.advance(scheduled, tokens, result.scores.get(index))
+            if request.processor and request.processor.job:
+                self._late_tokens.hold(request.processor, (scheduled, tokens, scores))
+                continue
+            output = request.advance(scheduled, tokens, scores)
             if output and not (output.error and self._recovery.retry_grammar(request, output)):
                 outputs.append(self._requests.finish(request, output) if output.finish else output)
         return outputs

@@ -91,6 +91,7 @@ class RequestTracker:
 
     def open(self, requests: Sequence[Generate], queue: ReplyQueue) -> None:
         for request in requests:
+            request.group = requests[0].id
             self.requests[request.id] = self._held[request.id] = TrackedRequest(request, queue)
             self.weight += request.weight
 

@@ -1,4 +1,6 @@
+import itertools
 import json
+import random
 import re
 import shutil
 import threading
@@ -10,7 +12,7 @@ from msgspec.structs import replace
 
 from radixserve.engine.grammars import Grammars
 from radixserve.ops.base import Ops
-from radixserve.scheduler import grammar_queue
+from radixserve.scheduler.late_tokens import LateTokens
 from radixserve.scheduler.messages import Abort, Flush, Flushed, Generate
 from tests import checkpoints
 from tests.checkpoints import END_OF_TURN, EOS, VOCAB
@@ -144,22 +146,21 @@ def test_a_matcher_that_fails_spares_those_that_share_its_grammar(tiny, monkeypa
 @pytest.fixture
 def compiler(monkeypatch):
     """Notes each grammar that is compiled, and holds it until `go` is set."""
-    real, go, grammars = Grammars._compile, threading.Event(), []
+    real, go, grammars = Grammars.new_matcher, threading.Event(), []
 
-    def held(self, grammar):
+    def held(self, grammar, output):
         grammars.append(grammar)
         assert threading.current_thread() is not threading.main_thread() and go.wait(60)
-        return real(self, grammar)
+        return real(self, grammar, output)
 
-    monkeypatch.setattr(Grammars, "_compile", held)
+    monkeypatch.setattr(Grammars, "new_matcher", held)
     yield go, grammars
     go.set()
 
 
 def test_others_go_on_while_a_grammar_compiles_and_it_is_compiled_once(tiny, compiler, monkeypatch):
     (go, compiled), scheduler, naps = compiler, start(tiny()), []
-    wait = grammar_queue.wait
-    monkeypatch.setattr(grammar_queue, "wait", lambda *given: naps.append(wait(*given)))
+    monkeypatch.setattr("radixserve.scheduler.scheduler.sleep", naps.append)
     for request in (ask(0, 'start: "ab"'), ask(1, 'start: "ab"'), ask(2, None, max_tokens=5, stop_ids=[])):
         scheduler.handle(request)
     assert [output.id for _ in range(5) for output in scheduler.step()] == [2] * 5 and not naps
@@ -190,3 +191,57 @@ def test_nothing_is_built_before_the_first_grammar_and_a_bad_tokenizer_fails_onl
     assert answers[0].error and len(answers[1].tokens) == 2
     shutil.copy(tiny() / "tokenizer.json", folder)
     assert run(scheduler, ask(0, 'start: "b"'))[0].tokens == [*b"b"]
+
+
+def slow_masks(monkeypatch, rng):
+    """Has the clocks say that about half of all masks are slow."""
+    clock = itertools.accumulate(iter(lambda: rng.choice([0, 1]), None))
+    lock = threading.Lock()
+
+    def now():
+        with lock:
+            return next(clock)
+
+    for name in ("grammars.thread_time", "grammars.perf_counter", "logits_processor.thread_time"):
+        monkeypatch.setattr(f"radixserve.engine.{name}", now)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("family", ["llama3", "qwen3-next"])
+def test_slow_masks_change_no_answer(tiny, monkeypatch, family, overlap):
+    grammars = [LLMatcher.grammar_from_json_schema(SCHEMA), LLMatcher.grammar_from_regex(PATTERN), None]
+    requests = [
+        ask(i, grammars[i % 3], max_tokens=[14, 60][i % 2], top_logprobs=1, **settings)
+        for i, settings in enumerate(SETTINGS * 2)
+    ]
+    requests.append(ask(20, 'start: "abc"', max_tokens=3))
+    expected = run(start(tiny(family)), *requests)
+    slow_masks(monkeypatch, random.Random(0))
+    monkeypatch.setattr(Ops, "asynchronous", overlap)
+    monkeypatch.setattr("radixserve.ops.host.usable_cores", lambda: 4)  # so that masks get two threads
+    late, hold = [], LateTokens.hold
+    monkeypatch.setattr(LateTokens, "hold", lambda *given: late.append(hold(*given)))
+    assert run(start(tiny(family), max_total_tokens=150), *requests) == expected and len(late) > 20
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("abort", [False, True])
+def test_a_slow_mask_holds_back_only_its_own_request(tiny, monkeypatch, overlap, abort):
+    monkeypatch.setattr(Ops, "asynchronous", overlap)
+    monkeypatch.setattr("radixserve.engine.engine.MASK_THREADS", 1)
+    scheduler, go, mask = start(tiny()), threading.Event(), Grammars.mask
+    slow, sharer = (ask(i, "start: e\ne: e e | /[a-z ]/", max_tokens=9, stop_ids=[]) for i in range(2))
+    expected = run(scheduler, slow, sharer)
+    monkeypatch.setattr(Grammars, "mask", lambda *given: go.wait(60) and mask(*given))
+    monkeypatch.setattr("radixserve.engine.grammars.SLOW_SECONDS", -1)
+    scheduler.handle(slow)
+    while not (scheduler.planner.running and scheduler.planner.running[0].processor.job):
+        assert not scheduler.step()
+    monkeypatch.setattr("radixserve.engine.grammars.SLOW_SECONDS", 60)
+    scheduler.handle(sharer)
+    outputs = []
+    while not (outputs and outputs[-1].finish):
+        outputs += scheduler.step()
+    assert [(output.id, *output.tokens) for output in outputs] == [(1, token) for token in expected[1].tokens]
+    go.set()
+    assert run(scheduler, *[Abort(0)] * abort) == ({} if abort else {0: expected[0]})

@@ -54,3 +54,11 @@ def test_a_prompt_gets_on_however_slow_the_machine_is(paced):
 def test_prompts_get_a_third_of_a_step_that_decoding_alone_makes_too_long(paced):
     rig, _ = paced(0.01)
     assert 130 < beside(rig, text(0, 100), streams=100)[0] <= 150
+
+
+def test_a_request_that_has_passed_a_long_prompt_gets_short_steps_without_streaming(paced):
+    rig, durations = paced(0.002)
+    rig.send(Generate(0, text(0, 1500), 1))
+    rig.step()
+    rig.finish(Generate(1, text(1, 9), 5, stream=False))
+    assert rig.finished() == [1, 0] and max(durations()[2:6]) < 1.1 * STEP_SECONDS < durations()[6]

@@ -36,7 +36,7 @@ def test_random_traffic_gets_right_answers_and_returns_every_slot(seed, overlap,
         request = Generate(i, prompt, rng.choice([0, 1, 9, 48]), stop_ids=rng.choice([[], [], [3]]))
         request.namespace, request.stream = rng.choice([None, None, "a"]), rng.random() < 0.5
         request.score_prompt, request.top_logprobs = rng.random() < 0.2, 0
-        request.boundaries = rng.sample(range(50), 2)
+        request.boundaries, request.group = rng.sample(range(50), 2), [None, 0, 0, 1][i * seed % 4]
         requests.append(request)
         history.append(prompt + answer(request))
         rig.send(request)
