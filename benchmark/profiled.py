@@ -1,6 +1,7 @@
 """A scheduler process that times each operation, the cache and its own loop.
 
-A flush writes the seconds since the last one, as JSON, to the file that RADIXSERVE_PROFILE names.
+A flush writes the seconds since the last one, as JSON, to the file that RADIXSERVE_PROFILE names. Beside
+that file, it writes the moments at which the steps ended.
 """
 
 import inspect
@@ -28,6 +29,12 @@ def take(url: str, file: Path) -> dict[str, float]:
     return json.loads(file.read_bytes())
 
 
+def step_ends(url: str, file: Path) -> list[float]:
+    """By `time.perf_counter`, which on Linux is the same clock in every process."""
+    take(url, file)
+    return json.loads(file.with_suffix(".steps").read_bytes())
+
+
 def start(model: str, folder: Path, options: Options) -> tuple[Scheduler, Ready]:
     from radixserve.scheduler.startup import start_scheduler
 
@@ -35,6 +42,7 @@ def start(model: str, folder: Path, options: Options) -> tuple[Scheduler, Ready]
     seconds: Counter[str] = Counter()
     reported: Counter[str] = Counter()
     running: set[str] = set()
+    ends: list[float] = []
 
     def timed(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*arguments: Any) -> Any:
@@ -45,6 +53,8 @@ def start(model: str, folder: Path, options: Options) -> tuple[Scheduler, Ready]
             result = function(*arguments)
             seconds[name] += time.perf_counter() - started
             running.remove(name)
+            if name == PYTHON:
+                ends.append(time.perf_counter())
             return result
 
         return call
@@ -56,7 +66,9 @@ def start(model: str, folder: Path, options: Options) -> tuple[Scheduler, Ready]
         reported.update(native)
         seconds[PYTHON] -= seconds[CACHE] + sum(native.values())
         Path(os.environ[VARIABLE]).write_text(json.dumps({**native, **seconds}))
+        Path(os.environ[VARIABLE]).with_suffix(".steps").write_text(json.dumps(ends))
         replies = plain(command)
+        ends.clear()
         seconds.clear()
         return replies
 

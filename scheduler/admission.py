@@ -75,7 +75,7 @@ class Admission:
                     return
 
     def _longest_admissible(self, pending: list[int]) -> float:
-        """The most tokens that a new request may have to compute, beside prompts with `pending` tokens left.
+        """The most uncached tokens of a request that may start beside prompts with `pending` tokens left.
 
         A request waits while running prompts fill the prefill budget, unless those are over twice as long.
         """
@@ -83,7 +83,7 @@ class Admission:
         return (pending[filling] - 1) // 2 if filling < len(pending) else math.inf
 
     def _lease(self, request: Request, promised: int) -> bool:
-        """Give the request a lease on its cache hit, if all of it fits beside the slots `promised` to others."""
+        """Give the request a lease on its cache hit, if it fits beside the slots `promised` to others."""
         while True:
             hit = self._cache.match_prefix(MatchPrefixParams(request.reusable(), request, cow_mamba=True))
             uncached, headroom = len(request.tokens) - hit.length, HEADROOM * len(self._running)

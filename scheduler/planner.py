@@ -1,7 +1,7 @@
 """Decides which tokens a step computes. It needs requests and a cache, and no model.
 
-There are no prefill and decode phases. Each step admits waiting requests, gives every decoding request its one
-token, and shares a budget of prompt tokens among the other running requests.
+There are no prefill and decode phases. Each step admits waiting requests, gives every decoding request its
+one token, and shares a budget of prompt tokens among the other running requests.
 """
 
 from radixserve.cache import RadixKey

@@ -13,11 +13,13 @@ REACH = 300
 @pytest.fixture
 def paced(monkeypatch):
     def build(token_seconds, weights_seconds=0.0):
-        rig = Rig(pace=Pace(REACH))
+        rig, seconds = Rig(pace=Pace(REACH)), []
 
         def durations():
-            efforts = (len(batch.positions) + batch.positions.sum() / REACH for batch in rig.engine.steps)
-            return [max(token_seconds * effort, weights_seconds) for effort in efforts]
+            for batch in rig.engine.steps[len(seconds) :]:
+                effort = len(batch.positions) + batch.positions.sum() / REACH
+                seconds.append(max(token_seconds * effort, weights_seconds))
+            return seconds
 
         monkeypatch.setattr(scheduler, "perf_counter", lambda: sum(durations()))
         return rig, durations
