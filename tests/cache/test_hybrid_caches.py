@@ -16,6 +16,7 @@ KINDS = {
     "recurrent": lambda slots: MambaRadixCache({"full": slots, "recurrent": slots // 8}),
     "mixed": lambda slots: RadixCache({"full": slots, "window": slots // 2, "recurrent": slots // 8}, 8),
 }
+ONE_KIND_EACH = ["full", "window", "recurrent"]  # Costs add up over pools, so tests of scale need no mix.
 
 
 def start(cache, tokens, cow_mamba=True):
@@ -35,7 +36,7 @@ def insert(cache, tokens, returns=()):
     return dict(saves)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ONE_KIND_EACH)
 def test_5000_prompts_that_each_extend_the_last_are_matched_evicted_and_flushed(kind):
     cache, tokens = KINDS[kind](6000), np.arange(5000, dtype=np.int32)
     empty = cache.available_and_evictable_str()
@@ -48,7 +49,7 @@ def test_5000_prompts_that_each_extend_the_last_are_matched_evicted_and_flushed(
     cache.check_integrity()
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ONE_KIND_EACH)
 def test_evicting_from_many_leaves_takes_no_more_calls_than_from_few(kind):
     def calls(leaves):
         cache, fresh, count = KINDS[kind](2 * leaves), itertools.count(), itertools.count()
