@@ -41,8 +41,7 @@ class Admission:
 
     def admit(self, step: int) -> None:
         running, queue = self._running, self._queue
-        contested = self.shares.contested()
-        if len(running) == self._places and not contested:
+        if self._settled():
             return
         prefilling = [request for request in running if request.num_computed_tokens + 1 < len(request.tokens)]
         pending = sorted(request.num_pending_tokens for request in prefilling)
@@ -53,7 +52,7 @@ class Admission:
         for request in self.shares.ranked():
             if request.salt in outranked or queue.uncached(request) > min(longest, longest_that_may_pass):
                 continue
-            if len(running) == self._places and not (contested and self.shares.victim(request)):
+            if len(running) == self._places and not self.shares.victim(request):
                 outranked.add(request.salt)
                 continue
             if _should_wait_for_prefix(request, prefilling, queue, self._cache):
@@ -71,8 +70,12 @@ class Admission:
                 prefilling.append(request)
                 insort(pending, request.num_pending_tokens)
                 longest = self._longest_admissible(pending)
-                if len(running) == self._places and not contested:
+                if self._settled():
                     return
+
+    def _settled(self) -> bool:
+        """Whether every place is taken, and no waiting request can claim one."""
+        return len(self._running) == self._places and not self.shares.contested()
 
     def _longest_admissible(self, pending: list[int]) -> float:
         """The most uncached tokens of a request that may start beside prompts with `pending` tokens left.

@@ -41,5 +41,6 @@ class Pace:
         return count
 
     def _effort(self, batch: list[ScheduledRequest]) -> float:
-        spans = [(each.start, each.end) for each in batch]
-        return sum((end - start) * (1 + (start + end) / 2 / self._reach) for start, end in spans)
+        """The sum of each request's tokens, times 1 + their mean position / reach."""
+        twice_reach = 2 * self._reach
+        return sum([(e.end - e.start) * (twice_reach + e.start + e.end) for e in batch]) / twice_reach

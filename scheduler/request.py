@@ -125,16 +125,22 @@ class Request:
             return self.refuse(
                 f"The grammar could not be followed ({processor.error.splitlines()[0]}). Simplify it."
             )
-        # With overlap, this step may start before tokens that the previous step has appended. Skip those.
-        appended, wanted = len(self.tokens) - scheduled.end, self.max_length - scheduled.end
-        for index in range(appended, min(len(tokens), wanted)):
-            self.tokens.append(token := tokens[index])
+        length = scheduled.end
+        for token in tokens:
+            length += 1
+            if length <= len(self.tokens):  # With overlap, the previous step may have appended this token.
+                continue
+            if length > self.max_length:
+                return self.report("length")
+            self.tokens.append(token)
             self._unsent.tokens.append(token)
             if scores:
-                self._unsent.scores.append(scores[index])
-            if token in self.spec.stop_ids or (processor and processor.complete and index == len(tokens) - 1):
+                self._unsent.scores.append(scores[length - 1 - scheduled.end])
+            if token in self.spec.stop_ids:
                 return self.report("stop")
-        if (length := len(self.tokens)) == self.max_length:
+        if processor and processor.complete:
+            return self.report("stop")
+        if length == self.max_length:
             return self.report("length")
         if length > self.num_expected_tokens:
             self.num_expected_tokens = length
