@@ -103,6 +103,8 @@ class LLM:
         self._abort_abandoned()
         self._settle()
         flushed = self._scheduler.handle(Flush(0)) == [Flushed(0, True)]
+        if flushed:
+            self._intake.memo.clear()
         self._settle()
         return flushed
 

@@ -10,6 +10,7 @@ from starlette.types import ASGIApp
 from radixserve.scheduler.messages import Flush, Flushed
 from radixserve.server.api import anthropic, insight, openai, responses, sglang, tokens
 from radixserve.server.api.access import guarded
+from radixserve.server.api.lanes import Lanes
 from radixserve.server.api.refusal import Refusal
 from radixserve.server.api.routing import LargeBodies, Route
 from radixserve.server.api.service import Service
@@ -23,6 +24,7 @@ def handle_bodies_and_errors(app: FastAPI) -> None:
     """
     app.router.route_class = Route
     app.state.large_bodies, app.state.errors = LargeBodies(), Counter[str]()
+    app.state.lanes = Lanes()
 
     async def refuse(request: Request, error: Exception) -> Response:
         app.state.errors[str(status_and_message(error)[0])] += 1
@@ -54,6 +56,7 @@ def create_app(service: Service) -> ASGIApp:
     @app.post("/flush_cache")
     async def flush_cache() -> Response:
         if (await service.link.ask(Flush(next(service.intake.ids)), Flushed)).flushed:
+            service.intake.memo.clear()
             return json_response({"flushed": True})
         busy = HTTPException(409, "Requests are running, so the cache was not flushed. Try again when idle.")
         return json_response({"flushed": False, **error_json(busy)}, 409)

@@ -10,6 +10,7 @@ from fastapi import HTTPException, Request, Response
 from fastapi.routing import APIRoute
 
 from radixserve.server.api.bodies import Fields
+from radixserve.server.api.lanes import in_lane
 from radixserve.server.link import Overloaded
 
 MAX_BODY_BYTES = 32 << 20
@@ -60,10 +61,11 @@ class Route(APIRoute):
                             large.waiting_bytes += len(body) - counted
                             _check_size(counted := len(body), large.waiting_bytes)
                 request.scope[BODY_READ] = True
+                request.app.state.lanes.enter(len(body))
                 if not counted:
                     return await answer(kind.parse(body))
                 async with large.huge_body_lock if counted > HUGE_BODY_BYTES else contextlib.nullcontext():
-                    return await answer(await asyncio.to_thread(_parse_large, kind, body))
+                    return await answer(await in_lane(_parse_large, kind, body))
             except TimeoutError:
                 if deadline.expired():
                     raise HTTPException(408, f"The body took over {MAX_BODY_SECONDS} seconds.") from None

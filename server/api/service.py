@@ -1,12 +1,13 @@
 """The path from a translated request to its response, which every protocol shares."""
 
-import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from fastapi import Response
 
 from radixserve.scheduler.messages import Ready
+from radixserve.server.api.lanes import in_lane
 from radixserve.server.api.transport import AnswerResponse, Writer
 from radixserve.server.link import SchedulerLink
 from radixserve.server.options import ServerOptions
@@ -49,13 +50,14 @@ class Service:
     async def complete(self, prompt: Any, params: SamplingParams, writer: Writer) -> Response:
         # The link checks again later. Checking first saves tokenizing a request that would be refused.
         self.link.check_room()
-        generations = await asyncio.to_thread(self.intake.completions, prompt, params, writer.stream)
+        generations = await in_lane(self.intake.completions, prompt, params, writer.stream)
         return self.answer(generations, writer)
 
-    async def chat(self, chat: Chat, params: SamplingParams, writer: Writer) -> Response:
+    async def chat(self, build: Callable[[], Chat], params: SamplingParams, writer: Writer) -> Response:
+        """Answer the chat that `build` returns. Translating a long history is work for the thread, too."""
         self.link.check_room()
-        generations = await asyncio.to_thread(self.intake.chats, [chat], params, writer.stream, parse=True)
+        generations = await in_lane(lambda: self.intake.chats([build()], params, writer.stream, parse=True))
         return self.answer(generations, writer)
 
-    async def chat_tokens(self, chat: Chat) -> list[int]:
-        return await asyncio.to_thread(self.intake.chat_tokens, chat)
+    async def chat_tokens(self, build: Callable[[], Chat], salt: str | None) -> list[int]:
+        return await in_lane(lambda: self.intake.chat_tokens(build(), salt))

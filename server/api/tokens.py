@@ -1,12 +1,12 @@
 """The /tokenize and /detokenize routes."""
 
-import asyncio
 from typing import Any
 
 from fastapi import FastAPI, Response
 
 from radixserve.errors import RequestError
 from radixserve.server.api.bodies import Fields, Many
+from radixserve.server.api.lanes import in_lane
 from radixserve.server.api.openai.bodies import ChatBody
 from radixserve.server.api.service import Service
 from radixserve.server.api.transport import json_response
@@ -30,7 +30,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
         if (body.prompt is None) == (body.messages is None):
             raise RequestError("Give either prompt or messages.", "prompt")
         if body.prompt is None:
-            return [intake.chat_tokens(body.chat())]
+            return [intake.chat_tokens(body.chat(), body.cache_salt)]
         texts = [body.prompt] if isinstance(body.prompt, str) else body.prompt
         return intake.tokens(texts, "prompt", add_special_tokens=body.add_special_tokens)
 
@@ -42,7 +42,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
     @app.post("/tokenize")
     @app.post("/v1/tokenize")
     async def tokenize(body: TokenizeBody) -> Response:
-        rows = await asyncio.to_thread(encode, body)
+        rows = await in_lane(encode, body)
         many = isinstance(body.prompt, list)
         tokens, count = (rows, list(map(len, rows))) if many else (rows[0], len(rows[0]))
         return json_response({"tokens": tokens, "count": count, "max_model_len": intake.context})
@@ -51,9 +51,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
     @app.post("/v1/detokenize")
     async def detokenize(body: DetokenizeBody) -> Response:
         many = bool(body.tokens) and all(isinstance(each, list) for each in body.tokens)
-        texts = await asyncio.to_thread(
-            decode, body.tokens if many else [body.tokens], body.skip_special_tokens
-        )
+        texts = await in_lane(decode, body.tokens if many else [body.tokens], body.skip_special_tokens)
         text = texts if many else texts[0]
         # SGLang calls the result "text", and vLLM calls it "prompt".
         return json_response({"text": text, "prompt": text})

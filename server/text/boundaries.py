@@ -8,36 +8,34 @@ import contextlib
 import itertools
 from dataclasses import replace
 
-from radixserve.cache import RadixKey
+import numpy as np
+from numpy.typing import NDArray
+
 from radixserve.errors import RequestError
 from radixserve.prefix import common_tokens
-from radixserve.server.text.chat import Chat
 from radixserve.server.text.conversation import SYSTEM_ROLES, Message
-from radixserve.server.text.offsets import PLACEHOLDER, common_prefix_length
-from radixserve.server.text.tokenizer import Tokenizer
+from radixserve.server.text.offsets import PLACEHOLDER, ChatOffsets, common_prefix_length
 
 MIN_TOKENS = 8  # A shorter prefix is cheaper to recompute than to keep a state for.
 CUT_MARGIN = 64  # Only this many characters on either side of a cut can change the tokens at the cut.
 _USER, _ASSISTANT = ({"role": role, "content": PLACEHOLDER} for role in ("user", "assistant"))
 
 
-def _common_length(a: list[int], b: list[int]) -> int:
-    return common_tokens(bytes(RadixKey(a)), bytes(RadixKey(b)))
+def _common_length(a: NDArray[np.int32], b: NDArray[np.int32]) -> int:
+    return common_tokens(a.tobytes(), b.tobytes())
 
 
-def boundaries(tokenizer: Tokenizer, chat: Chat, text: str, ids: list[int]) -> list[int]:
+def boundaries(prompt: ChatOffsets, ids: NDArray[np.int32]) -> list[int]:
     """Return how many of `ids` are shared with another chat on this system prompt, and with the next turn.
 
-    `text` is the rendering of `chat`, and `ids` are its tokens. Only the template knows what it writes
-    between messages and what it drops from earlier turns, so both of the other prompts are rendered too.
+    `ids` are the tokens of `prompt`. Only the template knows what it writes between messages and what it
+    drops from earlier turns, so both of the other prompts are rendered too.
     """
-
-    def encode(part: str) -> list[int]:
-        return tokenizer.encode(part, add_special_tokens=False)
+    chat, text, encode = prompt.chat, prompt.text, prompt.encoder.encode
 
     def render(*messages: Message) -> str:
         other = replace(chat, messages=messages, add_generation_prompt=True, continue_final_message=False)
-        return tokenizer.template.render(other)
+        return prompt.renderer.render(other)
 
     messages, lengths = chat.messages, []
     with contextlib.suppress(RequestError):

@@ -6,14 +6,20 @@ import secrets
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from radixserve.errors import RequestError
 from radixserve.scheduler.messages import Generate, Ready
 from radixserve.server.text import explain, pins
 from radixserve.server.text.boundaries import boundaries
 from radixserve.server.text.chat import Chat
+from radixserve.server.text.encoder import ChatEncoder
 from radixserve.server.text.generation import Generation, Utf8Decoder
+from radixserve.server.text.memo import Memo, MemoView
 from radixserve.server.text.offsets import ChatOffsets
 from radixserve.server.text.params import MAX_CHOICES, SamplingParams
+from radixserve.server.text.renderer import ChatRenderer
 from radixserve.server.text.structured_output import GrammarBuilder
 from radixserve.server.text.tokenizer import Tokenizer
 
@@ -25,6 +31,7 @@ MIN_TEMPERATURE = 1e-5
 # slices of this length.
 SLICE_CHARACTERS = 2**18
 MAX_CHARACTERS = 2**23  # for the routes that only tokenize, where the context sets no limit
+EMPTY_PROMPT = "The prompt is empty. It needs at least one token."
 
 
 class CompletionInput(NamedTuple):
@@ -53,12 +60,19 @@ def _pins(whole: list[int], seconds: float | None, marked: dict[int, float]) -> 
     return {length: kept for length, kept in (marked | longer).items() if length}
 
 
+def _check_characters(texts: Sequence[str], field: str) -> None:
+    if sum(map(len, texts)) > MAX_CHARACTERS or len(texts) > MAX_CHOICES:
+        raise RequestError(
+            f"{field} has over {MAX_CHARACTERS:,} characters or {MAX_CHOICES:,} texts. Split it.", field
+        )
+
+
 class Intake:
     """The input processor: turns each prompt or chat into Generations, or raises RequestError.
 
     vLLM's counterpart is InputProcessor, and SGLang's is the first half of TokenizerManager.
     `max_request_tokens` limits the sum of `Generate.weight` over one call. `ids` numbers every message to the
-    scheduler.
+    scheduler. `memo` has the rendered and tokenized parts of recent chats.
     """
 
     def __init__(self, tokenizer: Tokenizer, model: Ready, max_request_tokens: float = math.inf) -> None:
@@ -77,6 +91,7 @@ class Intake:
         )
         self._grammars = GrammarBuilder(tokenizer.added_ids)
         self.ids = itertools.count()
+        self.memo = Memo()
 
     def completions(
         self, prompt: Prompt | Sequence[Prompt], params: SamplingParams, stream: bool
@@ -123,20 +138,19 @@ class Intake:
         template, generations, total = self.tokenizer.template, list[Generation](), 0
         self._check_params(params)
         for chat in chats:
-            text = template.render(chat)
-            ids = self._token_ids(text, "messages")
+            prompt = self._render(chat, params.cache_salt, keep=True)
+            text, tokens = prompt.text, self._chat_ids(prompt)
+            ids = tokens.tolist()
             answer_format = template.answer_format(chat, text)
             requests = self._requests(ids, params, stream, "messages")
             grammar = self._grammars.chat(chat, answer_format, params)
             # The first choice computes the prompt for the others, so only it gets boundaries and pins.
             first = next(requests)
             if self._wants_boundaries:
-                first.boundaries = boundaries(self.tokenizer, chat, text, ids)
+                first.boundaries = boundaries(prompt, tokens)
             # Pinning the whole prompt means pinning every length at which a later prompt may resume.
             whole = [*first.boundaries, len(ids) - 1]
-            first.pins = _pins(
-                whole, params.cache_ttl, pins.marked_prefixes(ChatOffsets(self.tokenizer, chat, text), whole)
-            )
+            first.pins = _pins(whole, params.cache_ttl, pins.marked_prefixes(prompt, whole))
             for request in itertools.chain([first], requests):
                 parser = answer_format.parser(chat) if parse else None
                 request.grammar = grammar
@@ -152,13 +166,15 @@ class Intake:
                 )
         return generations
 
-    def tokenize_with_offsets(self, prompt: Chat | Prompt) -> explain.TokenizedPrompt:
+    def tokenize_with_offsets(
+        self, prompt: Chat | Prompt, salt: str | None = None
+    ) -> explain.TokenizedPrompt:
         """Return the tokens that a request would send, and where each ends in the prompt's text."""
         if isinstance(prompt, Chat):
-            offsets = ChatOffsets(self.tokenizer, prompt, text := self.tokenizer.template.render(prompt))
-            return explain.TokenizedPrompt(
-                self._token_ids(text, "messages"), text, offsets.token_ends, offsets
-            )
+            offsets = self._render(prompt, salt, keep=False)
+            ids = self._chat_ids(offsets).tolist()
+            ends = self.tokenizer.token_ends(offsets.text, add_special_tokens=False)
+            return explain.TokenizedPrompt(ids, offsets.text, ends, offsets)
         if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
             if len(prompt) > 1:
                 raise RequestError("Only one prompt can be explained at a time.", "prompt")
@@ -171,17 +187,35 @@ class Intake:
         pieces = list(map(Utf8Decoder("replace").decode, map(self.tokenizer.token_bytes, ids)))
         return explain.TokenizedPrompt(ids, "".join(pieces), list(itertools.accumulate(map(len, pieces))))
 
-    def chat_tokens(self, chat: Chat) -> list[int]:
+    def chat_tokens(self, chat: Chat, salt: str | None = None) -> list[int]:
         """Return the tokens that `chats` would send, even if they are too many for the context."""
-        return self.tokens([self.tokenizer.template.render(chat)], "messages", add_special_tokens=False)[0]
+        # A client may leave its salt out when it only counts tokens, so nothing of the chat is kept.
+        prompt = self._render(chat, salt, keep=False)
+        _check_characters([prompt.text], "messages")
+        ids: list[int] = prompt.encoder.encode(prompt.text).tolist()
+        return ids
 
     def tokens(self, texts: Sequence[str], field: str, *, add_special_tokens: bool) -> list[list[int]]:
         """Tokenize texts with no regard for the context. `field` names them in error messages."""
-        if sum(map(len, texts)) > MAX_CHARACTERS or len(texts) > MAX_CHOICES:
-            raise RequestError(
-                f"{field} has over {MAX_CHARACTERS:,} characters or {MAX_CHOICES:,} texts. Split it.", field
-            )
+        _check_characters(texts, field)
         return [self.tokenizer.encode(text, add_special_tokens=add_special_tokens) for text in texts]
+
+    def _render(self, chat: Chat, salt: str | None, *, keep: bool) -> ChatOffsets:
+        """Render a chat with the help of its salt's part of the memo. With `keep`, the memo gets new work."""
+        memo = MemoView(self.memo, salt, keep=keep)
+        renderer = ChatRenderer(self.tokenizer.template, memo)
+        return ChatOffsets(renderer, ChatEncoder(self.tokenizer, memo), chat, renderer.render(chat))
+
+    def _chat_ids(self, prompt: ChatOffsets) -> NDArray[np.int32]:
+        """Tokenize a rendered chat, and check its tokens as `_token_ids` does."""
+        length = len(prompt.text)
+        ids = prompt.encoder.encode(prompt.text, lambda new: self._refuse_oversized(new, length, "messages"))
+        if not len(ids):
+            raise RequestError(EMPTY_PROMPT, "messages")
+        self.check_ids([int(ids.max())], "messages")
+        if len(ids) > 2 * self.context and length > SLICE_CHARACTERS:  # The memo had much of the text.
+            raise self._too_long(f"The prompt has {length:,} characters", "messages")
+        return ids
 
     def _check_params(self, params: SamplingParams) -> None:
         if not isinstance(params, SamplingParams):
@@ -232,13 +266,12 @@ class Intake:
 
     def _token_ids(self, prompt: Any, field: str) -> list[int]:
         if isinstance(prompt, str):
-            self._refuse_oversized(prompt, field)
-            # A chat template writes its own special tokens, so the tokenizer must not add them again.
-            prompt = self.tokenizer.encode(prompt, add_special_tokens=field == "prompt")
+            self._refuse_oversized(prompt, len(prompt), field)
+            prompt = self.tokenizer.encode(prompt, add_special_tokens=True)
         if not isinstance(prompt, list):
             raise RequestError("Each prompt must be text or a list of token ids.", field)
         if not prompt:
-            raise RequestError("The prompt is empty. It needs at least one token.", field)
+            raise RequestError(EMPTY_PROMPT, field)
         self.check_ids(prompt, field)
         return list(prompt)
 
@@ -250,13 +283,16 @@ class Intake:
                     f"Token ids must be integers from 0 to {self._vocab - 1:,}, not {token!r:.40}.", field
                 )
 
-    def _refuse_oversized(self, text: str, field: str) -> None:
-        """Refuse a text that is far too long for the context, without tokenizing all of it at once."""
+    def _refuse_oversized(self, text: str, length: int, field: str) -> None:
+        """Refuse a text that is far too long for the context, without tokenizing all of it at once.
+
+        `text` is all or part of a prompt of `length` characters.
+        """
         tokens = 0
         for end in range(SLICE_CHARACTERS, len(text), SLICE_CHARACTERS):
             tokens += len(self.tokenizer.encode(text[end - SLICE_CHARACTERS : end], add_special_tokens=False))
             if tokens > 2 * self.context:  # Slicing adds a few tokens, but never doubles their number.
-                raise self._too_long(f"The prompt has {len(text):,} characters", field)
+                raise self._too_long(f"The prompt has {length:,} characters", field)
 
     def _max_tokens(self, prompt: int, asked: int | None, field: str) -> int:
         """Return how many tokens may follow a prompt of this length, or raise if they do not fit."""

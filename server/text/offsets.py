@@ -1,21 +1,23 @@
 """Finds where a chat's messages and tools lie in its rendered prompt."""
 
-import functools
 from bisect import bisect_right
 from dataclasses import dataclass, replace
 
-from radixserve.prefix import common_tokens
 from radixserve.server.text.chat import Chat, Tool
 from radixserve.server.text.conversation import normalize_messages
-from radixserve.server.text.tokenizer import Tokenizer
+from radixserve.server.text.encoder import ChatEncoder
+from radixserve.server.text.renderer import ChatRenderer
 
 PLACEHOLDER = "\N{OBJECT REPLACEMENT CHARACTER}"
 
 
 def common_prefix_length(a: str, b: str) -> int:
     """Count the characters that `a` and `b` have in common at their start."""
-    # In UTF-32 each character takes four bytes, as a token id does.
-    return common_tokens(*(each.encode("utf-32-le", "surrogatepass") for each in (a, b)))
+    low, high = 0, min(len(a), len(b))
+    while low < high:  # A binary search, in which each step compares half as much text as the step before.
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if a.startswith(b[low:middle], low) else (low, middle - 1)
+    return low
 
 
 @dataclass(frozen=True)
@@ -26,14 +28,14 @@ class ChatOffsets:
     chat, renders the copy, and finds the first character that differs from `text`.
     """
 
-    tokenizer: Tokenizer
+    renderer: ChatRenderer
+    encoder: ChatEncoder
     chat: Chat
     text: str
 
-    @functools.cached_property
-    def token_ends(self) -> list[int]:
-        """The offset after each token of `text`."""
-        return self.tokenizer.token_ends(self.text, add_special_tokens=False)
+    def tokens_before(self, offset: int) -> int:
+        """Count the tokens of `text` that end at or before `offset`."""
+        return self.encoder.tokens_before(self.text, offset)
 
     def content_offset(self, message: int, offset: int = 0) -> int:
         """Locate a character of a message's content. If the template omits it, return the text's end."""
@@ -64,4 +66,4 @@ class ChatOffsets:
         return count - 1 if count else None
 
     def _first_difference(self, other: Chat) -> int:
-        return common_prefix_length(self.text, self.tokenizer.template.render(other))
+        return common_prefix_length(self.text, self.renderer.render(other))

@@ -6,7 +6,6 @@ message or a part of a message. It pins the prompt up to that point.
 
 import contextlib
 import re
-from bisect import bisect_right
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -52,7 +51,7 @@ def marked_prefixes(offsets: ChatOffsets, whole: list[int]) -> dict[int, float]:
     for message, at, seconds in list(_marks(offsets.chat))[-MAX_MARKS:]:
         with contextlib.suppress(RequestError):  # The template may refuse the placeholder.
             cut = offsets.tool_end(at or 0) if message is None else offsets.prefix_end(message, at)
-            for length in whole if cut == len(offsets.text) else [bisect_right(offsets.token_ends, cut)]:
+            for length in whole if cut == len(offsets.text) else [offsets.tokens_before(cut)]:
                 pins[length] = max(seconds, pins.get(length, 0))
     return pins
 
@@ -73,5 +72,5 @@ def _marks(chat: Chat) -> Iterator[tuple[int | None, int | None, float]]:
             offset += len(part if isinstance(part, str) else part[part["type"]])
             if isinstance(part, Mapping) and (seconds := cache_control_seconds(part.get("cache_control"))):
                 yield i, offset if number < len(parts) else None, seconds
-        if seconds := cache_control_seconds(message.get("cache_control")):
+        if "cache_control" in message and (seconds := cache_control_seconds(message["cache_control"])):
             yield i, None, seconds

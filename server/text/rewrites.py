@@ -1,6 +1,7 @@
 """Rewrites messages that a chat template would refuse, or silently drop, into messages that it can render.
 
 `Template` finds out what its chat template lacks, and applies only the rewrites that make up for that.
+`renderer` splits a chat where the assistant answers a user or a tool, so no rewrite may reach across there.
 """
 
 import itertools

@@ -57,15 +57,20 @@ class Tokenizer:
         self.special_ids = frozenset(token_id for token_id, token in self._added.items() if token.special)
         self.added_ids = {token.content: token_id for token_id, token in self._added.items()}
         self.token_bytes = functools.cache(self._token_bytes)
+        self.separators = self._find_separators()
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        return self.encode_batch([text], add_special_tokens=add_special_tokens)[0]
+
+    def encode_batch(self, texts: list[str], *, add_special_tokens: bool = False) -> list[list[int]]:
         try:
-            text.encode()
+            for text in texts:
+                text.encode()
         except UnicodeEncodeError as error:
             raise RequestError(f"The prompt is not valid Unicode: {error}.", "prompt") from error
         # Unlike the backend's encode, encode_batch_fast releases the GIL.
-        ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
-        return ids
+        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
+        return [encoding.ids for encoding in encodings]
 
     def token_ends(self, text: str, *, add_special_tokens: bool) -> list[int]:
         """Return the offset in `text` after each token that `encode` gives."""
@@ -75,6 +80,29 @@ class Tokenizer:
     def decode(self, ids: list[int], *, skip_special_tokens: bool) -> str:
         text: str = self._backend.decode(ids, skip_special_tokens=skip_special_tokens)
         return text
+
+    def _find_separators(self) -> re.Pattern[str] | None:
+        """Return a pattern for the template's added tokens before which a text can be cut, if there are any.
+
+        The backend first finds the added tokens, and then tokenizes each stretch between them on its own. So
+        a cut changes no token if an added token is sure to be found there, whatever text comes before it.
+        """
+        added = list(self._added.values())
+        if self._backend.encode_special_tokens or any(token.single_word for token in added):
+            return None
+        # At these characters, a match may have begun earlier, or may take the whitespace before it.
+        unsafe = {character for token in added for character in token.content[1:]}
+        unsafe |= {token.content[0] for token in added if token.lstrip}
+        openings = {token.content[0] for token in added}
+        written = f"{self._hf.chat_template}{self._hf.bos_token}{self._hf.eos_token}"
+        found = []
+        for token in added:
+            text = token.content
+            # A normalized token is looked for last, in text that the normalizer and other tokens have changed.
+            hidden = token.normalized and (self._backend.normalizer is not None or openings & set(text[1:]))
+            if text in written and text[0] not in unsafe and not hidden and not re.search(r"\s", text):
+                found.append(re.escape(text))
+        return re.compile("|".join(found)) if found else None
 
     def _token_bytes(self, token_id: int) -> bytes:
         """Return a token's bytes, which may be part of a character. A padding id of the model has none."""

@@ -20,9 +20,9 @@ def add_routes(app: FastAPI, service: Service) -> None:
     @app.post(PATH)
     async def messages(body: MessageBody) -> Response:
         return await service.chat(
-            body.chat(), service.params(**body.params()), MessageWriter(body, service.model)
+            body.chat, service.params(**body.params()), MessageWriter(body, service.model)
         )
 
     @app.post(f"{PATH}/count_tokens")
     async def count_tokens(body: PromptBody) -> Response:
-        return json_response({"input_tokens": len(await service.chat_tokens(body.chat()))})
+        return json_response({"input_tokens": len(await service.chat_tokens(body.chat, body.cache_salt))})

@@ -61,6 +61,7 @@ class PromptBody(Fields):
     }
 
     model: str | None = None
+    cache_salt: str | None = None
     system: Texts = []
     messages: Many[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
     tools: Many[Annotated[CustomTool, tagged_union("custom", custom=CustomTool)]] = Field(

@@ -4,7 +4,6 @@ Each asks the scheduler process for its state. `metrics` formats the reply for P
 polls it as JSON. /cache/explain first tokenizes the prompt, and `text.explain` words the result.
 """
 
-import asyncio
 import time
 from importlib.resources import files
 from typing import Any
@@ -14,6 +13,7 @@ from fastapi import FastAPI, Response
 from radixserve.errors import RequestError
 from radixserve.scheduler.messages import Explain, Explained, Inspect, Snapshot
 from radixserve.server.api.insight import metrics
+from radixserve.server.api.lanes import in_lane
 from radixserve.server.api.openai.bodies import ChatBody
 from radixserve.server.api.service import Service
 from radixserve.server.api.transport import json_response
@@ -38,11 +38,11 @@ def add_routes(app: FastAPI, service: Service) -> None:
         if (body.messages is None) == (body.prompt is None):
             raise RequestError("Give either messages or prompt.", "messages")
         salt = service.params(cache_salt=body.cache_salt).cache_salt
-        prompt = await asyncio.to_thread(
-            intake.tokenize_with_offsets, body.prompt if body.messages is None else body.chat()
+        prompt = await in_lane(
+            intake.tokenize_with_offsets, body.prompt if body.messages is None else body.chat(), salt
         )
         found = await link.ask(Explain(next(intake.ids), prompt.ids[:-1], salt), Explained)
-        return json_response(await asyncio.to_thread(explain, prompt, found))
+        return json_response(await in_lane(explain, prompt, found))
 
     @app.get("/metrics")
     async def prometheus() -> Response:

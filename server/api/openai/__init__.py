@@ -30,9 +30,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
 
     @app.post("/v1/chat/completions")
     async def chat_completions(body: ChatBody) -> Response:
-        return await service.chat(
-            body.chat(), service.params(**body.params()), ChatWriter(body, service.model)
-        )
+        return await service.chat(body.chat, service.params(**body.params()), ChatWriter(body, service.model))
 
     @app.get("/v1/models")
     async def models() -> Response:

@@ -35,10 +35,10 @@ def add_routes(app: FastAPI, service: Service) -> None:
     async def responses(body: ResponseBody) -> Response:
         with _own_field_names():
             params = service.params(**body.params())
-            return await service.chat(body.chat(), params, ResponseWriter(body, params, service.model))
+            return await service.chat(body.chat, params, ResponseWriter(body, params, service.model))
 
     @app.post("/v1/responses/input_tokens")
     async def input_tokens(body: ResponseBody) -> Response:
         with _own_field_names():
-            tokens = await service.chat_tokens(body.chat())
+            tokens = await service.chat_tokens(body.chat, body.cache_salt)
         return json_response({"object": "response.input_tokens", "input_tokens": len(tokens)})

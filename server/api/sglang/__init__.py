@@ -4,13 +4,13 @@ For /generate, `bodies` splits a request into one Row for each prompt, with its 
 `replies` writes the answers back, and remembers their request ids for /abort_request.
 """
 
-import asyncio
 import dataclasses
 import weakref
 from importlib import metadata
 
 from fastapi import FastAPI, Response
 
+from radixserve.server.api.lanes import in_lane
 from radixserve.server.api.service import Service
 from radixserve.server.api.sglang.bodies import AbortBody, GenerateBody
 from radixserve.server.api.sglang.replies import GenerateWriter
@@ -34,7 +34,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
     @app.put("/generate")
     async def generate(body: GenerateBody) -> Response:
         service.link.check_room()
-        generations, writer = await asyncio.to_thread(prepare, body)
+        generations, writer = await in_lane(prepare, body)
         writers.add(writer)
         return service.answer(generations, writer)
 

@@ -1,0 +1,38 @@
+"""Runs each request's preparation on threads that only requests of a similar size share.
+
+So a one-line chat never waits for a thread behind agents, and an agent never behind a huge body.
+"""
+
+import asyncio
+import functools
+from bisect import bisect_left
+from collections.abc import Callable
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextvars import ContextVar
+from typing import ParamSpec, TypeVar
+
+LANE_LIMITS = (16 << 10, 256 << 10, 2 << 20)  # the largest body in each lane but the last, in bytes
+# The threads take turns at the GIL, so each busy one slows the other lanes. Larger bodies therefore get fewer.
+LANE_THREADS = (8, 2, 2, 1)
+
+_lane = ContextVar[Executor]("lane")
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Lanes:
+    """An app's thread pools, one for each size of body."""
+
+    def __init__(self) -> None:
+        self._pools = [ThreadPoolExecutor(threads, "lane") for threads in LANE_THREADS]
+
+    def enter(self, body_bytes: int) -> None:
+        """Choose the lane in which the current request's calls of `in_lane` run."""
+        _lane.set(self._pools[bisect_left(LANE_LIMITS, body_bytes)])
+
+
+async def in_lane(work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    """Like `asyncio.to_thread`, but on a thread of the current request's lane."""
+    call = functools.partial(work, *args, **kwargs)
+    return await asyncio.get_running_loop().run_in_executor(_lane.get(), call)
