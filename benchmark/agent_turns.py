@@ -1,11 +1,14 @@
 """The front end's work for an agent's cached turn, and how long a one-line chat waits beside agents.
 
-No model runs. The tokenizer is SmolLM2's, with each template's markers added as special tokens, as they are
-in the template's own model.
+No model runs. Each template's markers are added to the model's tokenizer as special tokens, as they are in the
+template's own model.
+
+    python -m benchmark.agent_turns --templates templates/*.jinja
 """
 
 import argparse
 import asyncio
+import gc
 import itertools
 import json
 import re
@@ -17,14 +20,17 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from fastapi import FastAPI, Response
+from fastapi import FastAPI, Request, Response
 from transformers import AutoTokenizer
 
 from radixserve.models.files import fetch_metadata
 from radixserve.scheduler.messages import Ready
 from radixserve.server.api.anthropic.bodies import MessageBody
+from radixserve.server.api.app import handle_bodies_and_errors
+from radixserve.server.api.lanes import in_lane
 from radixserve.server.api.openai.bodies import ChatBody
 from radixserve.server.api.responses.bodies import ResponseBody
+from radixserve.server.api.routing import Route
 from radixserve.server.text.intake import Intake
 from radixserve.server.text.params import SamplingParams
 from radixserve.server.text.tokenizer import Tokenizer
@@ -119,23 +125,99 @@ def turns(route: str, count: int, repeats: int) -> Iterator[bytearray]:
 
 
 def turn_millis(intake: Intake, route: str, count: int, repeats: int) -> tuple[float, float, float]:
-    """Return the CPU time to read a body, to prepare the first turn, and to prepare a later turn."""
-    reading, preparing = [], []
+    """Return the CPU time for a first turn, for a cached turn, and for the part of that which reads the body."""
+    reading, whole = [], []
     params = SamplingParams(max_tokens=1, cache_salt=f"{route} {count}")
     for body in turns(route, count, repeats):
         began = time.process_time()
-        chat = PROTOCOLS[route][0].parse(body).chat()
-        read = time.process_time()
-        intake.chats([chat], params, stream=True, parse=True)
-        reading.append(1000 * (read - began))
-        preparing.append(1000 * (time.process_time() - read))
-    return statistics.median(reading), preparing[0], statistics.median(preparing[1:])
+        parsed = PROTOCOLS[route][0].parse(body)
+        reading.append(1000 * (time.process_time() - began))
+        intake.chats([parsed.chat()], params, stream=True, parse=True)
+        del parsed
+        whole.append(1000 * (time.process_time() - began))
+    return whole[0], statistics.mean(whole[1:]), statistics.mean(reading[1:])
 
 
-def load_intake(template: Path | None, scratch: Path) -> Intake:
-    folder = fetch_metadata(MODEL)
+async def chat_millis(intake: Intake, agents: int, count: int) -> list[float]:
+    """Return how long one-line chats take to pass the front end, while agents send turn after turn."""
+    app = FastAPI()
+    handle_bodies_and_errors(app)
+
+    async def prepare(body: ChatBody) -> Response:
+        params = SamplingParams(max_tokens=1, cache_salt=body.cache_salt)
+        await in_lane(lambda: intake.chats([body.chat()], params, stream=True, parse=True))
+        return Response()
+
+    handle = Route("/", prepare).get_route_handler()
+
+    async def post(body: bytes) -> float:
+        async def receive() -> Json:
+            return {"type": "http.request", "body": body}
+
+        began = time.perf_counter()
+        await handle(Request({"type": "http", "app": app, "headers": []}, receive))
+        return 1000 * (time.perf_counter() - began)
+
+    async def agent(bodies: list[bytes]) -> None:
+        for body in itertools.cycle(bodies):
+            await post(body)
+
+    histories = [chat_body(history(length)) for length in range(count - 1, count + 16, 2)]
+    bodies = [[json.dumps(h | {"cache_salt": str(i)}).encode() for h in histories] for i in range(agents)]
+    hello = json.dumps({"messages": [{"role": "user", "content": "Hello"}]}).encode()
+    for each in bodies:
+        await post(each[0])
+    tasks, millis = [asyncio.create_task(agent(each)) for each in bodies], []
+    for i in range(20):
+        await asyncio.sleep(0.02)
+        millis.append(await post(hello.replace(b"Hello", b"Hello %d of %d" % (i, agents))))
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+    return millis
+
+
+def load_intake(model: str, template: Path | None) -> Intake:
+    folder = fetch_metadata(model)
     tokenizer = AutoTokenizer.from_pretrained(folder)
     tokenizer.add_tokens(MARKER.findall(template.read_text() if template else ""), special_tokens=True)
-    tokenizer.save_pretrained(scratch)
-    shutil.copyfile(folder / "config.json", scratch / "config.json")
-    return Intake(Tokenizer(scratch, template and str(template)), READY)
+    with tempfile.TemporaryDirectory() as scratch:
+        tokenizer.save_pretrained(scratch)
+        shutil.copyfile(folder / "config.json", Path(scratch, "config.json"))
+        return Intake(Tokenizer(Path(scratch), template and str(template)), READY)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=MODEL, help="whose tokenizer to use")
+    parser.add_argument("--templates", type=Path, nargs="+", default=[None], help="default: the model's own")
+    parser.add_argument("--routes", nargs="+", choices=PROTOCOLS, default=list(PROTOCOLS))
+    parser.add_argument("--messages", type=int, default=2000)
+    parser.add_argument("--repeats", type=int, default=16, help="cached turns for each mean")
+    args = parser.parse_args()
+    short, long = args.messages // 10, args.messages
+    print(f"CPU ms for a turn. Growth is from {short:,} to {long:,} messages.")
+    print(
+        f"| template | route | cached, {short:,} | cached, {long:,} | growth | reading's growth | first turn |"
+    )
+    print("|-" * 7 + "|")
+    for template in args.templates:
+        intake, name = load_intake(args.model, template), template.stem if template else args.model
+        gc.collect()
+        gc.freeze()  # as the server does once it has started
+        for route in args.routes:
+            _, few, few_read = turn_millis(intake, route, short, args.repeats)
+            first, many, many_read = turn_millis(intake, route, long, args.repeats)
+            figures = (
+                f"{few:.1f} | {many:.1f} | {many / few:.1f}x | {many_read / few_read:.1f}x | {first:.0f}"
+            )
+            print(f"| {name} | {route} | {figures} |", flush=True)
+    print()
+    for agents in (0, 8):
+        millis = asyncio.run(chat_millis(intake, agents, 800))
+        figures = f"median {statistics.median(millis):.1f} ms, worst {max(millis):.1f} ms"
+        print(f"A one-line chat beside {agents} agents of 800 messages, with {name}: {figures}")
+
+
+if __name__ == "__main__":
+    main()

@@ -3,8 +3,16 @@
 import dataclasses
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_validator
-from pydantic_core import PydanticCustomError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    Field,
+    GetCoreSchemaHandler,
+    GetPydanticSchema,
+    ValidationError,
+    model_validator,
+)
+from pydantic_core import CoreSchema, PydanticCustomError, core_schema
 
 from radixserve.errors import RequestError
 from radixserve.server.text.params import MAX_LOGPROBS, SamplingParams
@@ -74,6 +82,13 @@ class Cacheable(Fields):
     """An object that can carry `cache_control`, which pins the prompt up to the end of that object."""
 
     cache_control: Any = None
+
+
+class Entry(BaseModel):
+    """The base model of a history's messages and their parts, of which a body may have thousands.
+
+    Unlike Fields, it runs no Python code for each object. So each optional field must accept None itself.
+    """
 
 
 class Function(Fields):
@@ -151,28 +166,38 @@ def sampling_settings(body: Fields) -> dict[str, Any]:
 
 
 def tagged_union(
-    default: str | None = None, *, or_text: bool = False, **kinds: type[Fields]
-) -> BeforeValidator:
-    """Return a validator that parses an object as the model in `kinds` that its `type` field names.
+    default: str | None = None, *, or_text: bool = False, **kinds: type[BaseModel]
+) -> GetPydanticSchema:
+    """Return an annotation that parses an object as the model in `kinds` that its `type` field names.
 
     `default` stands in for a missing type, and `or_text` lets a plain string through. The error for any other
     type lists the supported ones.
     """
+    # pydantic puts a tag in an error's path. The brackets tell `_first_cause` to leave it out.
+    tags, other = {kind: f"[{kind}]" for kind in kinds}, "[]"
 
-    def read(value: Any) -> Any:
+    def tag(value: Any) -> str:
+        kind = (value.get("type") or default) if isinstance(value, dict) else None
+        return tags.get(kind, other) if isinstance(kind, str) else other
+
+    def refuse(value: Any) -> Any:
         if or_text and isinstance(value, str):
             return value
         if not isinstance(value, dict):
             raise PydanticCustomError("object", "Input should be an object")
         kind = value.get("type") or default
-        if not isinstance(kind, str) or kind not in kinds:
-            problem = f"The type {kind!r:.60} is not supported" if kind else "The type is missing"
-            raise PydanticCustomError(
-                "type", "{problem}. Use {kinds}", {"kinds": " or ".join(kinds), "problem": problem}
-            )
-        return kinds[kind].model_validate(value)
+        problem = f"The type {kind!r:.60} is not supported" if kind else "The type is missing"
+        raise PydanticCustomError(
+            "type", "{problem}. Use {kinds}", {"kinds": " or ".join(kinds), "problem": problem}
+        )
 
-    return BeforeValidator(read)
+    def schema(annotated: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        choices: dict[Any, CoreSchema] = {tags[kind]: handler.generate_schema(kinds[kind]) for kind in kinds}
+        choices[other] = core_schema.no_info_before_validator_function(refuse, handler(annotated))
+        return core_schema.tagged_union_schema(choices, tag)
+
+    # /openapi.json describes the annotated type.
+    return GetPydanticSchema(schema, lambda union, handler: handler(union["choices"][other]))
 
 
 def string_shorthand(field: str, **others: str) -> BeforeValidator:

@@ -5,6 +5,7 @@ So a one-line chat never waits for a thread behind agents, and an agent never be
 
 import asyncio
 import functools
+import sys
 from bisect import bisect_left
 from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -14,6 +15,9 @@ from typing import ParamSpec, TypeVar
 LANE_LIMITS = (16 << 10, 256 << 10, 2 << 20)  # the largest body in each lane but the last, in bytes
 # The threads take turns at the GIL, so each busy one slows the other lanes. Larger bodies therefore get fewer.
 LANE_THREADS = (8, 2, 2, 1)
+# A thread that wants the GIL waits this long for each busy one. A small request takes the GIL about ten times,
+# so Python's default of 5 ms would add up.
+SWITCH_SECONDS = 0.0005
 
 _lane = ContextVar[Executor]("lane")
 
@@ -25,6 +29,7 @@ class Lanes:
     """An app's thread pools, one for each size of body."""
 
     def __init__(self) -> None:
+        sys.setswitchinterval(SWITCH_SECONDS)
         self._pools = [ThreadPoolExecutor(threads, "lane") for threads in LANE_THREADS]
 
     def enter(self, body_bytes: int) -> None:

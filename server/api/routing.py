@@ -18,7 +18,8 @@ MAX_BODY_SECONDS = 300
 # Parsing holds the GIL for a time proportional to the number of values. Counting brackets and commas, even
 # those inside strings, bounds that number cheaply.
 MAX_BRACKETS, MAX_COMMAS = 2**20, 2**22 + 2**20
-SMALL_BODY_BYTES = 1 << 18  # A body over this size is large, and is parsed in a thread.
+INLINE_BODY_BYTES = 16 << 10  # A body over this size is parsed in a thread.
+SMALL_BODY_BYTES = 1 << 18  # A body over this size is large.
 MAX_WAITING_BYTES = 256 << 20  # the total size of the large bodies in progress
 # Tokenizing needs memory of about a hundred times the text's size, so bodies over this size are handled one
 # at a time.
@@ -62,7 +63,7 @@ class Route(APIRoute):
                             _check_size(counted := len(body), large.waiting_bytes)
                 request.scope[BODY_READ] = True
                 request.app.state.lanes.enter(len(body))
-                if not counted:
+                if len(body) <= INLINE_BODY_BYTES:
                     return await answer(kind.parse(body))
                 async with large.huge_body_lock if counted > HUGE_BODY_BYTES else contextlib.nullcontext():
                     return await answer(await in_lane(_parse_large, kind, body))

@@ -203,7 +203,7 @@ class Intake:
     def _render(self, chat: Chat, salt: str | None, *, keep: bool) -> ChatOffsets:
         """Render a chat with the help of its salt's part of the memo. With `keep`, the memo gets new work."""
         memo = MemoView(self.memo, salt, keep=keep)
-        renderer = ChatRenderer(self.tokenizer.template, memo)
+        renderer = ChatRenderer(self.tokenizer, memo)
         return ChatOffsets(renderer, ChatEncoder(self.tokenizer, memo), chat, renderer.render(chat))
 
     def _chat_ids(self, prompt: ChatOffsets) -> NDArray[np.int32]:

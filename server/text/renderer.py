@@ -22,7 +22,7 @@ from radixserve.errors import RequestError
 from radixserve.server.text.chat import Chat
 from radixserve.server.text.conversation import MAX_MESSAGES, Message
 from radixserve.server.text.memo import MemoView
-from radixserve.server.text.template import Template
+from radixserve.server.text.tokenizer import Tokenizer
 
 BLOCK_MESSAGES = 16  # A block ends at the first chance after this many messages.
 
@@ -37,8 +37,8 @@ _TOOL_USE = [
 # This stands in for the messages before a block. If its thought is missing from the text, the block makes the
 # template drop earlier reasoning.
 _EARLIER = [_USER, *_TOOL_USE]
-# These stand in for the messages after a block, by whether those make the template drop earlier reasoning.
-_LATER: dict[bool, list[Any]] = {False: _TOOL_USE, True: [{"role": "assistant", "content": "Hi"}, _USER]}
+# These stand in for the messages after a block: first if those keep its reasoning, and then if they drop it.
+_LATER: list[list[Any]] = [_TOOL_USE, [{"role": "assistant", "content": "Hi"}, _USER]]
 
 
 class _NeedsFullRender(Exception):
@@ -51,14 +51,14 @@ class ChatRenderer:
     The chats' messages and tools must not be changed while the renderer is in use.
     """
 
-    def __init__(self, template: Template, memo: MemoView) -> None:
-        self._template, self._memo = template, memo
+    def __init__(self, tokenizer: Tokenizer, memo: MemoView) -> None:
+        self._template, self._local, self._memo = tokenizer.template, tokenizer.template_is_local, memo
         self._snapshots: dict[tuple[int, ...], tuple[bytes, Sequence[Any]]] = {}
 
     def render(self, chat: Chat) -> str:
         """Return what `Template.render` would, or raise what it would."""
         messages = chat.messages
-        if self._template.is_local and isinstance(messages, list | tuple) and len(messages) <= MAX_MESSAGES:
+        if self._local and isinstance(messages, list | tuple) and len(messages) <= MAX_MESSAGES:
             # Only the full render words a refusal correctly, with the index of the message at fault.
             with contextlib.suppress(RequestError, _NeedsFullRender):
                 return self._render_blocks(chat)
@@ -70,17 +70,14 @@ class ChatRenderer:
             return self._with_tools(chat, head)
         unfinished = replace(chat, add_generation_prompt=False, continue_final_message=False)
         options = self._options(unfinished)
-        later_texts = {
-            drops: self._block(unfinished, options, later, [])[0] for drops, later in _LATER.items()
-        }
-        closing = self._block(unfinished, options, [], [])[0]  # what follows the content of a tool's result
+        closing = self._block(unfinished, options, [])[0]  # what follows the content of a tool's result
+        endings = [_trim(self._block(unfinished, options, later)[0], closing, "") for later in _LATER]
 
         # A block's text depends on the blocks after it, so the last block comes first.
-        text, drops = self._block(chat, self._options(chat), blocks.pop(), [])
+        text, drops = self._block(chat, self._options(chat), blocks.pop())
         texts = [_trim(text, closing, "")]
-        endings = {drops: _trim(text, closing, "") for drops, text in later_texts.items()}
         for block in reversed(blocks):
-            text, block_drops = self._block(unfinished, options, block, _LATER[drops])
+            text, block_drops = self._block(unfinished, options, block, drops)
             texts.append(_trim(text, closing, endings[drops]))
             drops = drops or block_drops
         texts.append(_trim(self._with_tools(unfinished, [*head, *_LATER[drops]]), "", endings[drops]))
@@ -95,13 +92,16 @@ class ChatRenderer:
         return str(found[0])
 
     def _block(
-        self, chat: Chat, options: bytes, block: Sequence[Message], later: Sequence[Message]
+        self, chat: Chat, options: bytes, block: Sequence[Message], drops: bool | None = None
     ) -> tuple[str, bool]:
-        """Return the text from the end of `_EARLIER`'s content on, and whether its thought was dropped."""
-        key = "block", options, self._snapshot(block), self._snapshot(later)
+        """Return the text from the end of `_EARLIER`'s content on, and whether its thought was dropped.
+
+        `drops` chooses one of `_LATER` to follow the block. With None, the block ends the chat.
+        """
+        key = "block", options, self._snapshot(block), drops
         found: tuple[str, bool] | None = self._memo.get(key)
         if found is None:
-            messages = [*_EARLIER, *block, *later]
+            messages = [*_EARLIER, *block, *([] if drops is None else _LATER[drops])]
             framed = replace(chat, messages=messages, tools=(), tool_choice="auto", allowed_tools=None)
             earlier, mark, text = self._template.render(framed).partition(_RESULT)
             if not mark:

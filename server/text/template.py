@@ -17,7 +17,6 @@ from radixserve.server.text.formats.llama import LlamaJson, LlamaPython
 from radixserve.server.text.formats.names import CALL_PARSERS, REASONING_PARSERS
 from radixserve.server.text.formats.qwen_xml import QwenXml
 from radixserve.server.text.formats.tagged import QwenJson
-from radixserve.server.text.locality import is_local
 
 # Detection tries the formats' signatures in this order.
 FORMATS: dict[str, ToolCallFormat] = {
@@ -67,7 +66,6 @@ class Template:
         later = [_USER, {"role": "assistant", "content": "Hi"}, {"role": "system", "content": "probe"}, _USER]
         self._shows_later_system = "probe" in self._probe(later)
         self._needs_alternation = bool(self._probe([_USER])) and not self._probe([_USER, _USER])
-        self.is_local = is_local(source)
 
     def render(self, chat: Chat) -> str:
         """Return the prompt for `chat`. Raises RequestError if the template refuses it."""

@@ -7,8 +7,11 @@ import re
 from pathlib import Path
 from typing import Any
 
+from transformers import PreTrainedTokenizerBase
+
 from radixserve.errors import RequestError, load_errors
 from radixserve.models.tokenizer import load_tokenizer
+from radixserve.server.text.locality import is_local
 from radixserve.server.text.template import Template
 
 # Byte-level BPE writes each printable byte as itself, and the other bytes, in order, as the characters from
@@ -49,6 +52,10 @@ class Tokenizer:
             tool_call_parser,
             reasoning_parser,
         )
+        # A model may have several templates, or code of its own that applies them. Neither is known to be local.
+        source, apply = self._hf.chat_template, type(self._hf).apply_chat_template
+        plain = isinstance(source, str) and apply is PreTrainedTokenizerBase.apply_chat_template
+        self.template_is_local = plain and is_local(source)
         self._backend.no_truncation()
         self._backend.no_padding()
         self._added = self._backend.get_added_tokens_decoder()

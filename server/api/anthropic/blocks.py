@@ -3,18 +3,26 @@
 import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import model_validator
 from pydantic_core import PydanticCustomError
 
-from radixserve.server.api.bodies import Cacheable, Fields, Many, string_shorthand, tagged_union
+from radixserve.server.api.bodies import Entry, Many, string_shorthand, tagged_union
 from radixserve.server.api.transport import Json
 
 # Claude Code opens its system prompt with this line. The line differs in each request, so it is removed:
 # otherwise nothing after it would ever hit the cache.
 BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
+
+
+# The JSON is spaced as models write it, so that its tokens hit the cache.
+_dump = json.JSONEncoder(ensure_ascii=False).encode
+
+
+class Cacheable(Entry):
+    cache_control: Any = None
 
 
 class Text(Cacheable):
@@ -25,7 +33,7 @@ Texts = Annotated[Many[Annotated[Text, tagged_union(text=Text)]], string_shortha
 
 
 class Thinking(Cacheable):
-    thinking: str = ""  # A redacted_thinking block has no text.
+    thinking: str | None = None  # A redacted_thinking block has no text.
 
 
 class ToolUse(Cacheable):
@@ -34,22 +42,21 @@ class ToolUse(Cacheable):
     input: dict[str, Any]
 
     def call(self) -> Json:
-        # The JSON is spaced as models write it, so that its tokens hit the cache.
-        function = {"name": self.name, "arguments": json.dumps(self.input, ensure_ascii=False)}
+        function = {"name": self.name, "arguments": _dump(self.input)}
         return {"id": self.id, "type": "function", "function": function}
 
 
 class ToolResult(Cacheable):
     tool_use_id: str
-    content: Texts = []
-    is_error: bool = False
-    status: Literal["completed", "failed"] = "completed"
+    content: Texts | None = None
+    is_error: bool | None = None
+    status: Literal["completed", "failed"] | None = None
 
     def message(self) -> Json:
         # Templates have no flag for a failure, so the text must say it.
-        flag = "Error: " if self.is_error or self.status == "failed" else ""
-        content = _content([[Text(text=flag), *self.content]])
-        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": content} | _cache_control([self])
+        flag = [Text(text="Error: ")] if self.is_error or self.status == "failed" else []
+        content = _content(flag + (self.content or []))
+        return _marked({"role": "tool", "tool_call_id": self.tool_use_id, "content": content}, self)
 
 
 Block = Annotated[
@@ -66,7 +73,7 @@ BLOCK_ROLES = {
 }
 
 
-class Message(Fields):
+class Message(Entry):
     role: Literal["user", "assistant", "system"]
     content: Annotated[Many[Block], string_shorthand("text", type="text")]
 
@@ -89,43 +96,55 @@ def chat_messages(system: Sequence[Text], messages: Sequence[Message]) -> list[J
         messages = [Message.model_construct(role="system", content=prompt), *messages]
     # Consecutive messages of one role form one turn.
     for role, run in itertools.groupby(messages, lambda message: message.role):
-        contents = [message.content for message in run]
-        chat += _turn(role, contents)
+        chat += _turn(role, run)
     return chat
 
 
-def _turn(role: str, contents: Sequence[Sequence[Block]]) -> Iterator[Json]:
-    """Yield one turn's chat messages: one for each tool result, and then one for all the other blocks."""
-    blocks = [block for content in contents for block in content]
-    results = [block.message() for block in blocks if isinstance(block, ToolResult)]
-    yield from results
-    turn: Json = {"role": role, "content": _content(contents)}
-    turn |= _cache_control(block for block in blocks if isinstance(block, Thinking | ToolUse))
-    if reasoning := "".join(block.thinking for block in blocks if isinstance(block, Thinking)):
-        turn["reasoning_content"] = reasoning
-    if calls := [block.call() for block in blocks if isinstance(block, ToolUse)]:
-        turn["tool_calls"] = calls
-    if turn["content"] or not results:
-        yield turn
-
-
-def _content(contents: Sequence[Sequence[Block]]) -> str | list[Json]:
-    """Join the messages' texts as paragraphs. The result is a list of parts if any has `cache_control`."""
+def _turn(role: str, messages: Iterable[Message]) -> list[Json]:
+    """Return one turn's chat messages: one for each tool result, and then one for all the other blocks."""
+    turn: Json = {"role": role, "content": ""}
     texts: list[Text] = []
-    for content in filter(_text, contents):
-        texts += [Text(text="\n\n")] * bool(texts) + [block for block in content if isinstance(block, Text)]
-    return (
-        [{"type": "text", "text": text.text} | _cache_control([text]) for text in texts]
-        if _cache_control(texts)
-        else _text(texts)
-    )
+    results, calls, reasoning = [], [], ""
+    for message in messages:
+        paragraph = []
+        # `isinstance` is slow for pydantic's models, and this loop sees each block of a long history.
+        for block in message.content:
+            if type(block) is Text:
+                paragraph.append(block)
+            elif type(block) is ToolResult:
+                results.append(block.message())
+            elif type(block) is Thinking:
+                reasoning += block.thinking or ""
+                _marked(turn, block)
+            elif type(block) is ToolUse:
+                calls.append(block.call())
+                _marked(turn, block)
+        if paragraph and _text(paragraph):
+            texts += [Text(text="\n\n"), *paragraph] if texts else paragraph
+    if texts:
+        turn["content"] = _content(texts)
+    if reasoning:
+        turn["reasoning_content"] = reasoning
+    if calls:
+        turn["tool_calls"] = calls
+    return [*results, turn] if texts or not results else results
 
 
-def _cache_control(blocks: Iterable[Cacheable]) -> Json:
-    """Return the last `cache_control` among the blocks, as a field to merge into a message or a part."""
-    marks = [block.cache_control for block in blocks if block.cache_control is not None]
-    return {"cache_control": marks[-1]} if marks else {}
+def _content(texts: Sequence[Text]) -> str | list[Json]:
+    """Join the texts. The result is a list of parts if there is text, and any part has `cache_control`."""
+    joined = _text(texts)
+    for text in texts:
+        if joined and text.cache_control is not None:
+            return [_marked({"type": "text", "text": each.text}, each) for each in texts]
+    return joined
 
 
-def _text(blocks: Iterable[Block]) -> str:
-    return "".join(block.text for block in blocks if isinstance(block, Text))
+def _marked(target: Json, block: Cacheable) -> Json:
+    """Give a message or a part the block's `cache_control`, if it has one, and return it."""
+    if block.cache_control is not None:
+        target["cache_control"] = block.cache_control
+    return target
+
+
+def _text(texts: Iterable[Text]) -> str:
+    return "".join([each.text for each in texts])

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from radixserve.server.api.bodies import Fields, Many, string_shorthand, tagged_union
+from radixserve.server.api.bodies import Entry, Many, string_shorthand, tagged_union
 from radixserve.server.api.transport import Json
 
 
@@ -14,11 +14,11 @@ def full_name(namespace: str | None, name: str) -> str:
     return f"{namespace}__{name}" if namespace else name
 
 
-class Text(Fields):
+class Text(Entry):
     text: str
 
 
-class Refusal(Fields):
+class Refusal(Entry):
     text: str = Field(alias="refusal")
 
 
@@ -27,20 +27,20 @@ Content = Annotated[Many[Part], string_shorthand("text", type="input_text")]
 
 
 def _joined(parts: Iterable[Text | Refusal]) -> str:
-    return "".join(part.text for part in parts)
+    return "".join([part.text for part in parts])
 
 
-class Message(Fields):
+class Message(Entry):
     role: Literal["system", "developer", "user", "assistant"]
     content: Content
 
 
-class Reasoning(Fields):
-    content: Many[Text] = []
-    summary: Many[Text] = []
+class Reasoning(Entry):
+    content: Many[Text] | None = None
+    summary: Many[Text] | None = None
 
 
-class Call(Fields):
+class Call(Entry):
     call_id: str
     name: str
     namespace: str | None = None
@@ -51,7 +51,7 @@ class Call(Fields):
         return {"id": self.call_id, "type": "function", "function": function}
 
 
-class CallOutput(Fields):
+class CallOutput(Entry):
     call_id: str
     output: Content
 
@@ -65,38 +65,31 @@ Item = Annotated[
 
 
 def chat_messages(instructions: str | None, items: Iterable[Item]) -> list[Json]:
-    turns: list[list[Item]] = []
-    if instructions:
-        turns.append([Message.model_validate({"role": "system", "content": instructions})])
-    for item in items:
-        if turns and _same_answer(turns[-1][-1], item):
-            turns[-1].append(item)
-        else:
-            turns.append([item])
-    return [_message(turn) for turn in turns]
+    """Convert a request's instructions and input to chat messages.
 
-
-def _role(item: Item) -> str:
-    return item.role if isinstance(item, Message) else "tool" if isinstance(item, CallOutput) else "assistant"
-
-
-def _same_answer(last: Item, item: Item) -> bool:
-    """Whether `item` belongs to the same assistant answer as `last`, the item before it.
-
-    One answer can be several items, but never two messages in a row. Its items must become one chat message
-    again, so that the prompt repeats the generated tokens and hits the cache.
+    One answer of the assistant can be several items, but never two messages in a row. Its items must become
+    one chat message again, so that the prompt repeats the generated tokens and hits the cache.
     """
-    both_messages = isinstance(last, Message) and isinstance(item, Message)
-    return _role(last) == _role(item) == "assistant" and not both_messages
+    chat: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
+    after_message = False
+    # `isinstance` is slow for pydantic's models, and this loop sees each item of a long history.
+    for item in items:
+        if type(item) is CallOutput:
+            chat.append({"role": "tool", "tool_call_id": item.call_id, "content": _joined(item.output)})
+        elif type(item) is Message and (item.role != "assistant" or after_message):
+            chat.append({"role": item.role, "content": _joined(item.content)})
+        else:
+            if not chat or chat[-1]["role"] != "assistant":
+                chat.append({"role": "assistant", "content": ""})
+            _extend_answer(chat[-1], item)
+        after_message = type(item) is Message
+    return chat
 
 
-def _message(turn: list[Item]) -> Json:
-    if isinstance(first := turn[0], CallOutput):
-        return {"role": "tool", "tool_call_id": first.call_id, "content": _joined(first.output)}
-    text = "".join(_joined(item.content) for item in turn if isinstance(item, Message))
-    message: Json = {"role": _role(first), "content": text}
-    if reasoning := "".join(_joined(i.content or i.summary) for i in turn if isinstance(i, Reasoning)):
-        message["reasoning_content"] = reasoning
-    if calls := [item.call() for item in turn if isinstance(item, Call)]:
-        message["tool_calls"] = calls
-    return message
+def _extend_answer(answer: Json, item: Item) -> None:
+    if type(item) is Call:
+        answer.setdefault("tool_calls", []).append(item.call())
+    elif type(item) is Message:
+        answer["content"] += _joined(item.content)
+    elif type(item) is Reasoning and (text := _joined(item.content or item.summary or [])):
+        answer["reasoning_content"] = answer.get("reasoning_content", "") + text
