@@ -84,13 +84,6 @@ class Cacheable(Fields):
     cache_control: Any = None
 
 
-class Entry(BaseModel):
-    """The base model of a history's messages and their parts, of which a body may have thousands.
-
-    Unlike Fields, it runs no Python code for each object. So each optional field must accept None itself.
-    """
-
-
 class Function(Fields):
     name: str
     description: str | None = None
@@ -165,9 +158,7 @@ def sampling_settings(body: Fields) -> dict[str, Any]:
     return {name: value for name, value in body if name in SAMPLING_NAMES}
 
 
-def tagged_union(
-    default: str | None = None, *, or_text: bool = False, **kinds: type[BaseModel]
-) -> GetPydanticSchema:
+def tagged_union(default: str | None = None, *, or_text: bool = False, **kinds: type) -> GetPydanticSchema:
     """Return an annotation that parses an object as the model in `kinds` that its `type` field names.
 
     `default` stands in for a missing type, and `or_text` lets a plain string through. The error for any other

@@ -37,8 +37,12 @@ _TOOL_USE = [
 # This stands in for the messages before a block. If its thought is missing from the text, the block makes the
 # template drop earlier reasoning.
 _EARLIER = [_USER, *_TOOL_USE]
-# These stand in for the messages after a block: first if those keep its reasoning, and then if they drop it.
-_LATER: list[list[Any]] = [_TOOL_USE, [{"role": "assistant", "content": "Hi"}, _USER]]
+# These stand in for the messages after a block, by whether those make the template drop the block's reasoning.
+_LATER: dict[bool | None, list[Any]] = {
+    True: [{"role": "assistant", "content": "Hi"}, _USER],
+    False: _TOOL_USE,
+    None: [],  # after the last block
+}
 
 
 class _NeedsFullRender(Exception):
@@ -67,23 +71,20 @@ class ChatRenderer:
     def _render_blocks(self, chat: Chat) -> str:
         head, *blocks = _split(chat.messages)
         if not blocks:
-            return self._with_tools(chat, head)
-        unfinished = replace(chat, add_generation_prompt=False, continue_final_message=False)
-        options = self._options(unfinished)
-        closing = self._block(unfinished, options, [])[0]  # what follows the content of a tool's result
-        endings = [_trim(self._block(unfinished, options, later)[0], closing, "") for later in _LATER]
-
+            return self._head(chat, head)
         # A block's text depends on the blocks after it, so the last block comes first.
-        text, drops = self._block(chat, self._options(chat), blocks.pop())
-        texts = [_trim(text, closing, "")]
+        text, drops = self._block(chat, self._options(chat), blocks.pop(), None)
+        texts, unfinished = [text], replace(chat, add_generation_prompt=False, continue_final_message=False)
+        options = self._options(unfinished)
         for block in reversed(blocks):
             text, block_drops = self._block(unfinished, options, block, drops)
-            texts.append(_trim(text, closing, endings[drops]))
+            texts.append(text)
             drops = drops or block_drops
-        texts.append(_trim(self._with_tools(unfinished, [*head, *_LATER[drops]]), "", endings[drops]))
+        text = self._head(unfinished, [*head, *_LATER[drops]])
+        texts.append(_trim(text, "", self._stand_in_texts(chat, drops)[1]))
         return "".join(reversed(texts))
 
-    def _with_tools(self, chat: Chat, messages: Sequence[Message]) -> str:
+    def _head(self, chat: Chat, messages: Sequence[Message]) -> str:
         """Render `messages` as the start of the prompt, which has the tools and may have today's date."""
         today = datetime.date.today()
         key = "head", self._options(chat), self._snapshot(chat.tools), self._snapshot(messages), today
@@ -92,22 +93,39 @@ class ChatRenderer:
         return str(found[0])
 
     def _block(
-        self, chat: Chat, options: bytes, block: Sequence[Message], drops: bool | None = None
+        self, chat: Chat, options: bytes, block: Sequence[Message], later: bool | None
     ) -> tuple[str, bool]:
-        """Return the text from the end of `_EARLIER`'s content on, and whether its thought was dropped.
+        """Return the text of `block`, and whether the block makes the template drop earlier reasoning.
 
-        `drops` chooses one of `_LATER` to follow the block. With None, the block ends the chat.
+        `later` says whether the later messages make it drop this block's. It is None for the last block.
         """
-        key = "block", options, self._snapshot(block), drops
+        key = "block", options, self._snapshot(block), later
         found: tuple[str, bool] | None = self._memo.get(key)
         if found is None:
-            messages = [*_EARLIER, *block, *([] if drops is None else _LATER[drops])]
-            framed = replace(chat, messages=messages, tools=(), tool_choice="auto", allowed_tools=None)
-            earlier, mark, text = self._template.render(framed).partition(_RESULT)
-            if not mark:
-                raise _NeedsFullRender
-            self._memo.put(key, found := (text, _THOUGHT not in earlier))
+            text, drops = self._render_after_earlier(chat, [*block, *_LATER[later]])
+            self._memo.put(key, found := (_trim(text, *self._stand_in_texts(chat, later)), drops))
         return found
+
+    def _stand_in_texts(self, chat: Chat, later: bool | None) -> tuple[str, str]:
+        """Return what the stand-ins add before and after a block, in `_render_after_earlier`."""
+        unfinished = replace(chat, add_generation_prompt=False, continue_final_message=False)
+        key = "stand-ins", self._options(unfinished), later
+        found: tuple[str, str] | None = self._memo.get(key)
+        if found is None:
+            before, _ = self._render_after_earlier(unfinished, [])
+            both = self._render_after_earlier(unfinished, _LATER[later])[0] if _LATER[later] else before
+            self._memo.put(key, found := (before, _trim(both, before, "")))
+        return found
+
+    def _render_after_earlier(self, chat: Chat, messages: Sequence[Message]) -> tuple[str, bool]:
+        """Render `_EARLIER` and `messages`. Returns the text after _RESULT, and whether _THOUGHT is gone."""
+        chat = replace(
+            chat, messages=[*_EARLIER, *messages], tools=(), tool_choice="auto", allowed_tools=None
+        )
+        earlier, mark, text = self._template.render(chat).partition(_RESULT)
+        if not mark:
+            raise _NeedsFullRender
+        return text, _THOUGHT not in earlier
 
     def _options(self, chat: Chat) -> bytes:
         """Serialize all that `Template.render` reads of a chat, besides its messages and tools."""

@@ -1,15 +1,19 @@
-"""Converts Anthropic's messages, which are lists of content blocks, to OpenAI-style chat messages."""
+"""Converts Anthropic's messages, which are lists of content blocks, to OpenAI-style chat messages.
+
+A body may have thousands of blocks, so they are dataclasses, which pydantic builds several times faster than
+Fields. Each optional field must then accept None itself.
+"""
 
 import itertools
 import json
 import re
 from collections.abc import Iterable, Sequence
-from typing import Annotated, Any, Literal, Self
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Literal
 
-from pydantic import model_validator
 from pydantic_core import PydanticCustomError
 
-from radixserve.server.api.bodies import Entry, Many, string_shorthand, tagged_union
+from radixserve.server.api.bodies import Many, string_shorthand, tagged_union
 from radixserve.server.api.transport import Json
 
 # Claude Code opens its system prompt with this line. The line differs in each request, so it is removed:
@@ -21,10 +25,12 @@ BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
 _dump = json.JSONEncoder(ensure_ascii=False).encode
 
 
-class Cacheable(Entry):
+@dataclass(slots=True, kw_only=True)
+class Cacheable:
     cache_control: Any = None
 
 
+@dataclass(slots=True, kw_only=True)
 class Text(Cacheable):
     text: str
 
@@ -32,10 +38,12 @@ class Text(Cacheable):
 Texts = Annotated[Many[Annotated[Text, tagged_union(text=Text)]], string_shorthand("text", type="text")]
 
 
+@dataclass(slots=True, kw_only=True)
 class Thinking(Cacheable):
     thinking: str | None = None  # A redacted_thinking block has no text.
 
 
+@dataclass(slots=True, kw_only=True)
 class ToolUse(Cacheable):
     id: str
     name: str
@@ -46,6 +54,7 @@ class ToolUse(Cacheable):
         return {"id": self.id, "type": "function", "function": function}
 
 
+@dataclass(slots=True, kw_only=True)
 class ToolResult(Cacheable):
     tool_use_id: str
     content: Texts | None = None
@@ -73,27 +82,26 @@ BLOCK_ROLES = {
 }
 
 
-class Message(Entry):
+@dataclass(slots=True, kw_only=True)
+class Message:
     role: Literal["user", "assistant", "system"]
     content: Annotated[Many[Block], string_shorthand("text", type="text")]
 
-    @model_validator(mode="after")
-    def _blocks_fit_the_role(self) -> Self:
+    def __post_init__(self) -> None:
         for block in self.content:
             kind, role = BLOCK_ROLES.get(type(block), ("text", self.role))
             if role != self.role:
                 raise PydanticCustomError(
                     "role", "A {kind} block needs the role {role}", {"kind": kind, "role": role}
                 )
-        return self
 
 
 def chat_messages(system: Sequence[Text], messages: Sequence[Message]) -> list[Json]:
     """Convert a request's system prompt and messages to chat messages."""
-    prompt = [block.model_copy(update={"text": BILLING_LINE.sub("", block.text)}) for block in system]
+    prompt = [replace(block, text=BILLING_LINE.sub("", block.text)) for block in system]
     chat: list[Json] = []
     if _text(prompt):
-        messages = [Message.model_construct(role="system", content=prompt), *messages]
+        messages = [Message(role="system", content=prompt), *messages]
     # Consecutive messages of one role form one turn.
     for role, run in itertools.groupby(messages, lambda message: message.role):
         chat += _turn(role, run)
@@ -107,16 +115,15 @@ def _turn(role: str, messages: Iterable[Message]) -> list[Json]:
     results, calls, reasoning = [], [], ""
     for message in messages:
         paragraph = []
-        # `isinstance` is slow for pydantic's models, and this loop sees each block of a long history.
         for block in message.content:
-            if type(block) is Text:
+            if isinstance(block, Text):
                 paragraph.append(block)
-            elif type(block) is ToolResult:
+            elif isinstance(block, ToolResult):
                 results.append(block.message())
-            elif type(block) is Thinking:
+            elif isinstance(block, Thinking):
                 reasoning += block.thinking or ""
                 _marked(turn, block)
-            elif type(block) is ToolUse:
+            elif isinstance(block, ToolUse):
                 calls.append(block.call())
                 _marked(turn, block)
         if paragraph and _text(paragraph):

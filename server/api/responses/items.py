@@ -1,11 +1,16 @@
-"""Converts the input items of the Responses API to chat messages."""
+"""Converts the input items of the Responses API to chat messages.
+
+A body may have thousands of items, so they are dataclasses, which pydantic builds several times faster than
+Fields. Each optional field must then accept None itself.
+"""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from pydantic import Field
 
-from radixserve.server.api.bodies import Entry, Many, string_shorthand, tagged_union
+from radixserve.server.api.bodies import Many, string_shorthand, tagged_union
 from radixserve.server.api.transport import Json
 
 
@@ -14,12 +19,14 @@ def full_name(namespace: str | None, name: str) -> str:
     return f"{namespace}__{name}" if namespace else name
 
 
-class Text(Entry):
+@dataclass(slots=True, kw_only=True)
+class Text:
     text: str
 
 
-class Refusal(Entry):
-    text: str = Field(alias="refusal")
+@dataclass(slots=True, kw_only=True)
+class Refusal:
+    text: Annotated[str, Field(alias="refusal")]
 
 
 Part = Annotated[Text | Refusal, tagged_union(input_text=Text, output_text=Text, text=Text, refusal=Refusal)]
@@ -30,17 +37,20 @@ def _joined(parts: Iterable[Text | Refusal]) -> str:
     return "".join([part.text for part in parts])
 
 
-class Message(Entry):
+@dataclass(slots=True, kw_only=True)
+class Message:
     role: Literal["system", "developer", "user", "assistant"]
     content: Content
 
 
-class Reasoning(Entry):
+@dataclass(slots=True, kw_only=True)
+class Reasoning:
     content: Many[Text] | None = None
     summary: Many[Text] | None = None
 
 
-class Call(Entry):
+@dataclass(slots=True, kw_only=True)
+class Call:
     call_id: str
     name: str
     namespace: str | None = None
@@ -51,7 +61,8 @@ class Call(Entry):
         return {"id": self.call_id, "type": "function", "function": function}
 
 
-class CallOutput(Entry):
+@dataclass(slots=True, kw_only=True)
+class CallOutput:
     call_id: str
     output: Content
 
@@ -72,24 +83,23 @@ def chat_messages(instructions: str | None, items: Iterable[Item]) -> list[Json]
     """
     chat: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
     after_message = False
-    # `isinstance` is slow for pydantic's models, and this loop sees each item of a long history.
     for item in items:
-        if type(item) is CallOutput:
+        if isinstance(item, CallOutput):
             chat.append({"role": "tool", "tool_call_id": item.call_id, "content": _joined(item.output)})
-        elif type(item) is Message and (item.role != "assistant" or after_message):
+        elif isinstance(item, Message) and (item.role != "assistant" or after_message):
             chat.append({"role": item.role, "content": _joined(item.content)})
         else:
             if not chat or chat[-1]["role"] != "assistant":
                 chat.append({"role": "assistant", "content": ""})
             _extend_answer(chat[-1], item)
-        after_message = type(item) is Message
+        after_message = isinstance(item, Message)
     return chat
 
 
 def _extend_answer(answer: Json, item: Item) -> None:
-    if type(item) is Call:
+    if isinstance(item, Call):
         answer.setdefault("tool_calls", []).append(item.call())
-    elif type(item) is Message:
+    elif isinstance(item, Message):
         answer["content"] += _joined(item.content)
-    elif type(item) is Reasoning and (text := _joined(item.content or item.summary or [])):
+    elif isinstance(item, Reasoning) and (text := _joined(item.content or item.summary or [])):
         answer["reasoning_content"] = answer.get("reasoning_content", "") + text

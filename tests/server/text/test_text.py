@@ -8,10 +8,10 @@ from transformers import AutoTokenizer
 from radixserve.cache import RadixKey
 from radixserve.models.tokenizer import load_tokenizer
 from radixserve.prefix import common_tokens
-from radixserve.scheduler.messages import Generate, Output
-from radixserve.server.text.boundaries import boundaries
+from radixserve.scheduler.messages import Generate, Output, Ready
 from radixserve.server.text.chat import Chat
 from radixserve.server.text.generation import Generation
+from radixserve.server.text.intake import Intake
 from radixserve.server.text.params import SamplingParams
 from radixserve.server.text.stops import StopScanner
 from radixserve.server.text.tokenizer import Tokenizer
@@ -104,9 +104,9 @@ def test_boundaries_are_where_other_chats_and_the_next_turn_part(shared, vocabul
             tokenizer.encode(render(tokenizer, c), add_special_tokens=False) for c in (chat, other, later)
         )
         common = [common_tokens(bytes(RadixKey(ids)), bytes(RadixKey(each))) for each in others]
-        assert boundaries(tokenizer, Chat(messages=chat), render(tokenizer, chat), ids) == common, (
-            template.name
-        )
+        intake = Intake(tokenizer, Ready(2**16, 4096, 4096, 4096, [0], wants_boundaries=True))
+        (generation,) = intake.chats([Chat(messages=chat)], SamplingParams(), stream=False)
+        assert generation.request.boundaries == common, template.name
 
 
 def test_two_user_messages_in_a_row_are_joined_only_where_the_template_insists(folders, tmp_path):
