@@ -138,7 +138,7 @@ class Intake:
         template, generations, total = self.tokenizer.template, list[Generation](), 0
         self._check_params(params)
         for chat in chats:
-            prompt = self._render(chat, params.cache_salt, keep=True)
+            prompt = self._render(chat, memo := MemoView(self.memo, params.cache_salt))
             text, tokens = prompt.text, self._chat_ids(prompt)
             ids = tokens.tolist()
             answer_format = template.answer_format(chat, text)
@@ -164,6 +164,7 @@ class Intake:
                         request, len(generations), params, self.tokenizer, echo=echo, chat=True, parser=parser
                     )
                 )
+            memo.commit()  # A chat that is refused leaves nothing in the memo.
         return generations
 
     def tokenize_with_offsets(
@@ -171,7 +172,7 @@ class Intake:
     ) -> explain.TokenizedPrompt:
         """Return the tokens that a request would send, and where each ends in the prompt's text."""
         if isinstance(prompt, Chat):
-            offsets = self._render(prompt, salt, keep=False)
+            offsets = self._render(prompt, MemoView(self.memo, salt))
             ids = self._chat_ids(offsets).tolist()
             ends = self.tokenizer.token_ends(offsets.text, add_special_tokens=False)
             return explain.TokenizedPrompt(ids, offsets.text, ends, offsets)
@@ -190,7 +191,7 @@ class Intake:
     def chat_tokens(self, chat: Chat, salt: str | None = None) -> list[int]:
         """Return the tokens that `chats` would send, even if they are too many for the context."""
         # A client may leave its salt out when it only counts tokens, so nothing of the chat is kept.
-        prompt = self._render(chat, salt, keep=False)
+        prompt = self._render(chat, MemoView(self.memo, salt))
         _check_characters([prompt.text], "messages")
         ids: list[int] = prompt.encoder.encode(prompt.text).tolist()
         return ids
@@ -200,9 +201,7 @@ class Intake:
         _check_characters(texts, field)
         return [self.tokenizer.encode(text, add_special_tokens=add_special_tokens) for text in texts]
 
-    def _render(self, chat: Chat, salt: str | None, *, keep: bool) -> ChatOffsets:
-        """Render a chat with the help of its salt's part of the memo. With `keep`, the memo gets new work."""
-        memo = MemoView(self.memo, salt, keep=keep)
+    def _render(self, chat: Chat, memo: MemoView) -> ChatOffsets:
         renderer = ChatRenderer(self.tokenizer, memo)
         return ChatOffsets(renderer, ChatEncoder(self.tokenizer, memo), chat, renderer.render(chat))
 

@@ -33,7 +33,7 @@ class Memo:
     def put(self, key: Key, value: tuple[Any, ...]) -> None:
         size = ENTRY_BYTES + sum(map(sys.getsizeof, key + value))
         with self._lock:
-            if size <= self._entries.maxsize:
+            if size <= self._entries.maxsize // 8:  # One huge message must not push out every other chat.
                 self._entries[key] = value, size
 
     def clear(self) -> None:
@@ -42,15 +42,16 @@ class Memo:
 
 
 class MemoView:
-    """One chat's view of the entries of one cache_salt. Without `keep`, it adds nothing to the memo.
+    """One chat's view of the entries of one cache_salt. New entries reach the memo only through `commit`.
 
-    The view also holds whatever it has seen, so that a chat that is larger than the memo still reuses its own
-    work for each boundary and mark.
+    The view holds whatever it has seen, so that a chat that is larger than the memo still reuses its own work
+    for each boundary and mark.
     """
 
-    def __init__(self, memo: Memo, salt: str | None, *, keep: bool) -> None:
-        self._memo, self._salt, self._keep = memo, salt, keep
+    def __init__(self, memo: Memo, salt: str | None) -> None:
+        self._memo, self._salt = memo, salt
         self._seen: dict[Key, Any] = {}
+        self._new: list[Key] = []
 
     def get(self, key: Key) -> Any:
         """Return the value of `key`, or None."""
@@ -60,5 +61,8 @@ class MemoView:
 
     def put(self, key: Key, value: tuple[Any, ...]) -> None:
         self._seen[key] = value
-        if self._keep:
-            self._memo.put((self._salt, *key), value)
+        self._new.append(key)
+
+    def commit(self) -> None:
+        for key in self._new:
+            self._memo.put((self._salt, *key), self._seen[key])

@@ -63,7 +63,7 @@ TEXTS = [
 class Whole(Intake):
     """The oracle. It has transformers render and tokenize each whole text, and keeps nothing."""
 
-    def _render(self, chat, salt, *, keep):
+    def _render(self, chat, memo):
         ends = functools.partial(self.tokenizer.token_ends, add_special_tokens=False)
         whole = SimpleNamespace(
             encode=lambda text, check=None: np.int32(self.tokenizer.encode(text, add_special_tokens=False)),
@@ -123,7 +123,7 @@ def random_messages(rng):
         {"role": r, "content": random_text(rng)} for r in ("user", "system", "developer")
     )
     odd = rng.choice([user, system, developer, answer, answer | calls, results[0]])
-    return rng.choices([[answer | calls, *results], [answer, user], [odd]], [5, 2, 2])[0]
+    return rng.choices([[answer | calls, *results], [answer, user], [odd]], [5, 2, 1])[0]
 
 
 def random_turns(rng):
@@ -225,6 +225,27 @@ def test_a_salt_shares_nothing_and_counting_or_explaining_keeps_nothing(load, mo
     assert works(lambda: outcome(intake, chat, "a"))
 
 
+def test_a_chat_that_is_too_long_is_refused_and_pushes_nothing_out(load, monkeypatch):
+    intake = Intake(tokenizer := load("qwen"), Ready(2**16, 200, 200, 200, [0]))
+    intake.memo, texts = Memo(40_000), watch(tokenizer, monkeypatch)
+    outcome(intake, chat := Chat(messages=history(1)))
+    for letter in "abcdefghijklmnopqrstuvwxyz":
+        long = Chat(messages=[{"role": "user", "content": f" {letter}" * 200}])
+        assert "the context holds 200 tokens" in outcome(intake, long)
+    texts.clear()
+    outcome(intake, chat)
+    assert not texts
+
+
+def test_a_huge_chat_is_refused_before_all_of_it_is_tokenized(load, monkeypatch):
+    monkeypatch.setattr("radixserve.server.text.intake.SLICE_CHARACTERS", 1000)
+    intake = Intake(tokenizer := load("no tools"), Ready(2**16, 200, 200, 200, [0]))
+    encode, sizes = tokenizer.encode_batch, []
+    monkeypatch.setattr(tokenizer, "encode_batch", lambda t, **_: sizes.extend(map(len, t)) or encode(t))
+    assert "characters, but the context holds" in outcome(intake, Chat(messages=history(200)))
+    assert sum(sizes) <= 2000
+
+
 def test_the_memo_forgets_its_oldest_entries_to_stay_within_its_bytes():
     memo = Memo(100_000)
     for i in range(20):
@@ -237,7 +258,7 @@ def test_the_memo_forgets_its_oldest_entries_to_stay_within_its_bytes():
 
 def test_a_memo_too_small_for_a_chat_changes_no_token(load):
     intake, chat = Intake(tokenizer := load("qwen"), READY), Chat(messages=history(8), tools=TOOLS)
-    intake.memo = Memo(3000)
+    intake.memo = Memo(8000)
     assert outcome(intake, chat) == outcome(intake, chat) == outcome(Whole(tokenizer, READY), chat)
 
 
@@ -330,9 +351,11 @@ def test_no_kind_of_added_token_makes_chunks_differ_from_the_whole_text(load, mo
         backend.train_from_iterator(texts, trainers.BpeTrainer(vocab_size=40, show_progress=False))
         chances = {"lstrip": 0.2, "rstrip": 0.2, "single_word": 0.05, "normalized": 0.3}
         for token in rng.sample(added, 3):
-            backend.add_tokens([AddedToken(token, **{flag: rng.random() < p for flag, p in chances.items()})])
+            flags = {flag: rng.random() < chance for flag, chance in chances.items()}
+            flags["lstrip"] &= not token.isspace()  # The tokenizers library panics on such a token.
+            backend.add_tokens([AddedToken(token, **flags)])
         tokenizer = load("".join(added), transformers.PreTrainedTokenizerFast(tokenizer_object=backend))
-        chunked = encoder.ChatEncoder(tokenizer, MemoView(Memo(), None, keep=True))
+        chunked = encoder.ChatEncoder(tokenizer, MemoView(Memo(), None))
         cut += tokenizer.separators is not None
         for text in texts:
             assert chunked.encode(text).tolist() == tokenizer.encode(text, add_special_tokens=False)

@@ -1,0 +1,80 @@
+"""The front end's threads and its memo, in this process so that the test can see and hold them."""
+
+import asyncio
+import json
+import threading
+
+from radixserve.server.api.app import create_app
+from radixserve.server.api.lanes import LANE_LIMITS
+from radixserve.server.options import ServerOptions
+from radixserve.server.startup import open_service
+from radixserve.server.text.intake import Intake
+from radixserve.server.text.template import Template
+from tests.server import faulty
+
+HISTORIES = {"/v1/chat/completions": "messages", "/v1/messages": "messages", "/v1/responses": "input"}
+
+
+async def post(app, path, **fields):
+    """Send a request straight to the app, and return its status."""
+    sent, unread = [], asyncio.Queue()
+    unread.put_nowait({"type": "http.request", "body": json.dumps(fields).encode()})
+
+    async def send(message):
+        sent.append(message)
+
+    headers = [(b"host", b"localhost"), (b"content-type", b"application/json")]
+    scope = {"type": "http", "method": "POST", "path": path, "query_string": b"", "headers": headers}
+    await app(scope | {"server": ("127.0.0.1", 80)}, unread.get, send)
+    return sent[0]["status"]
+
+
+async def chat(app, path, text, **fields):
+    history = {HISTORIES[path]: [{"role": "user", "content": text}]}
+    assert await post(app, path, **history, max_tokens=1, max_output_tokens=1, **fields) == 200
+
+
+async def check_lanes(app, monkeypatch):
+    release, chats = threading.Event(), Intake.chats
+
+    def hold_large(self, given, *args, **kwargs):
+        if given[0].messages[0]["content"] == "large":
+            release.wait()
+        return chats(self, given, *args, **kwargs)
+
+    monkeypatch.setattr(Intake, "chats", hold_large)
+    # There are more of these than asyncio's own pool has threads on any machine.
+    sizes = [LANE_LIMITS[0]] * 33 + list(LANE_LIMITS)
+    held = [asyncio.create_task(chat(app, "/v1/messages", "large", padding="x" * size)) for size in sizes]
+    try:
+        for path in [*HISTORIES] * 3:
+            await asyncio.wait_for(chat(app, path, "small"), 60)
+        assert not any(task.done() for task in held)
+    finally:
+        release.set()
+    await asyncio.gather(*held)
+
+
+async def check_memo(app, monkeypatch):
+    rendered, render = [], Template.render
+    monkeypatch.setattr(Template, "render", lambda self, chat: rendered.append(chat) or render(self, chat))
+    for path in HISTORIES:
+        rendered.clear()
+        for salt, renders in [("a", 1), ("a", 1), ("b", 2)]:
+            await chat(app, path, "Hello", cache_salt=salt)
+            assert len(rendered) == renders
+        assert await post(app, "/flush_cache") == 200
+        await chat(app, path, "Hello", cache_salt="a")
+        assert len(rendered) == 3
+        assert await post(app, "/flush_cache") == 200
+
+
+def test_small_requests_pass_large_ones_and_each_protocol_uses_the_memo_until_a_flush(scripted, monkeypatch):
+    async def check(service):
+        app, delivery = create_app(service), asyncio.create_task(service.link.deliver())
+        await check_lanes(app, monkeypatch)
+        await check_memo(app, monkeypatch)
+        delivery.cancel()
+
+    with open_service(str(scripted), ServerOptions(), faulty.__name__) as service:
+        asyncio.run(check(service))
