@@ -1,7 +1,7 @@
 """The front end's work for an agent's cached turn, and how long a one-line chat waits beside agents.
 
-No model runs. Each template's markers are added to the model's tokenizer as special tokens, as they are in the
-template's own model.
+No model runs. Each template's markers are added to the model's tokenizer as special tokens, as they are in
+the template's own model.
 
     python -m benchmark.agent_turns --templates templates/*.jinja
 """
@@ -125,7 +125,7 @@ def turns(route: str, count: int, repeats: int) -> Iterator[bytearray]:
 
 
 def turn_millis(intake: Intake, route: str, count: int, repeats: int) -> tuple[float, float, float]:
-    """Return the CPU time for a first turn, for a cached turn, and for the part of that which reads the body."""
+    """Return the CPU time of a first turn, of a cached turn, and of reading a cached turn's body."""
     reading, whole = [], []
     params = SamplingParams(max_tokens=1, cache_salt=f"{route} {count}")
     for body in turns(route, count, repeats):
@@ -197,9 +197,7 @@ def main() -> None:
     args = parser.parse_args()
     short, long = args.messages // 10, args.messages
     print(f"CPU ms for a turn. Growth is from {short:,} to {long:,} messages.")
-    print(
-        f"| template | route | cached, {short:,} | cached, {long:,} | growth | reading's growth | first turn |"
-    )
+    print(f"| template | route | cached, {short:,} | cached, {long:,} | growth | reading's growth | first |")
     print("|-" * 7 + "|")
     for template in args.templates:
         intake, name = load_intake(args.model, template), template.stem if template else args.model

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from radixserve import LLM, SamplingParams
+from radixserve.server.text.template import Template
 
 GREEDY = SamplingParams(temperature=0)
 
@@ -26,6 +27,16 @@ def test_generate_and_chat_take_one_input_or_many(llm):
     assert texts(llm.chat(conversation, GREEDY)) == ["🦉森"]
     assert texts(llm.chat([conversation] * 2, GREEDY)) == ["🦉森"] * 2
     assert [part.text for part in llm.stream_chat(conversation, GREEDY) if part.text] == ["🦉", "森"]
+
+
+def test_a_chat_is_rendered_again_only_after_a_flush(llm, monkeypatch):
+    rendered, render = [], Template.render
+    monkeypatch.setattr(Template, "render", lambda self, chat: rendered.append(chat) or render(self, chat))
+    for _ in range(2):
+        assert llm.flush_cache()
+        for _ in range(2):
+            llm.chat([{"role": "user", "content": "Hello"}], SamplingParams(max_tokens=1))
+    assert len(rendered) == 2
 
 
 def test_a_stop_string_ends_the_work(llm):

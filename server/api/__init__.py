@@ -4,7 +4,7 @@
 2. `routing.Route` reads the body within size limits, and parses it into a `bodies.Fields` model.
 3. The protocol's route (`openai`, `responses`, `anthropic` or `sglang`) turns the body into a prompt or a
    Chat, with SamplingParams, and creates a `transport.Writer` for the reply.
-4. `service.Service` tokenizes the request in a thread, and hands it to the scheduler.
+4. `service.Service` tokenizes the request in a thread of `lanes`, and hands it to the scheduler.
 5. `transport.AnswerResponse` sends what the Writer makes of the output, whole or as server-sent events.
 
 An exception before the reply has begun becomes a `refusal.Refusal`. `app` assembles the routes, with `tokens`

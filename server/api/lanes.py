@@ -13,10 +13,10 @@ from contextvars import ContextVar
 from typing import ParamSpec, TypeVar
 
 LANE_LIMITS = (16 << 10, 256 << 10, 2 << 20)  # the largest body in each lane but the last, in bytes
-# The threads take turns at the GIL, so each busy one slows the other lanes. Larger bodies therefore get fewer.
+# The threads take turns at the GIL, so each busy one slows the other lanes. So larger bodies get fewer.
 LANE_THREADS = (8, 2, 2, 1)
-# A thread that wants the GIL waits this long for each busy one. A small request takes the GIL about ten times,
-# so Python's default of 5 ms would add up.
+# A thread that wants the GIL waits this long for each busy one. A small request takes the GIL about ten
+# times, so Python's default of 5 ms would add up.
 SWITCH_SECONDS = 0.0005
 
 _lane = ContextVar[Executor]("lane")

@@ -60,7 +60,7 @@ def _is_plain_loop(template: nodes.Template) -> bool:
         and not {"strftime_now", "lipsum", "self"} & set(names)
         and all(node.name != "random" for node in template.find_all(nodes.Filter))
         # Nothing before the loop can hand a value to the loop, or to what follows it.
-        and not before.find((nodes.Assign, nodes.AssignBlock, nodes.Macro))
+        and not any(map(before.find, (nodes.Assign, nodes.AssignBlock, nodes.Macro)))
         and not _inputs(each_pass) & {"messages", "tools", "loop"}
         and not _inputs(after) & {"messages", "tools"}
         and "add_generation_prompt" not in _inputs(_tree([*before.body, loop]))

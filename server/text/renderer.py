@@ -37,7 +37,7 @@ _TOOL_USE = [
 # This stands in for the messages before a block. If its thought is missing from the text, the block makes the
 # template drop earlier reasoning.
 _EARLIER = [_USER, *_TOOL_USE]
-# These stand in for the messages after a block, by whether those make the template drop the block's reasoning.
+# These stand in for the messages after a block, by whether those make the template drop its reasoning.
 _LATER: dict[bool | None, list[Any]] = {
     True: [{"role": "assistant", "content": "Hi"}, _USER],
     False: _TOOL_USE,

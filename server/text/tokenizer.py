@@ -52,7 +52,7 @@ class Tokenizer:
             tool_call_parser,
             reasoning_parser,
         )
-        # A model may have several templates, or code of its own that applies them. Neither is known to be local.
+        # If a model has several templates, or its own code to apply one, the source does not tell what runs.
         source, apply = self._hf.chat_template, type(self._hf).apply_chat_template
         plain = isinstance(source, str) and apply is PreTrainedTokenizerBase.apply_chat_template
         self.template_is_local = plain and is_local(source)
@@ -105,7 +105,7 @@ class Tokenizer:
         found = []
         for token in added:
             text = token.content
-            # A normalized token is looked for last, in text that the normalizer and other tokens have changed.
+            # A normalized token is looked for last, after the normalizer and the other tokens have run.
             hidden = token.normalized and (self._backend.normalizer is not None or openings & set(text[1:]))
             if text in written and text[0] not in unsafe and not hidden and not re.search(r"\s", text):
                 found.append(re.escape(text))

@@ -101,7 +101,7 @@ def chat_messages(system: Sequence[Text], messages: Sequence[Message]) -> list[J
     prompt = [replace(block, text=BILLING_LINE.sub("", block.text)) for block in system]
     chat: list[Json] = []
     if _text(prompt):
-        messages = [Message(role="system", content=prompt), *messages]
+        messages = [Message(role="system", content=[*prompt]), *messages]
     # Consecutive messages of one role form one turn.
     for role, run in itertools.groupby(messages, lambda message: message.role):
         chat += _turn(role, run)

@@ -11,6 +11,7 @@ import pydantic
 import pytest
 from anthropic.types import ErrorResponse, Message, RawMessageStreamEvent
 
+from radixserve.server.api.anthropic.bodies import PromptBody
 from tests.server.api.agents import ARGUMENTS, COUNT, FIND, mistyped, was_the_prompt, without_ids
 from tests.servers import serving
 
@@ -229,6 +230,16 @@ def test_too_many_tokens_are_refused_before_a_stream_starts(client, length, limi
         client.messages.count_tokens(model="any", messages=request("a" * length)["messages"]).input_tokens
         > length
     )
+
+
+def test_null_counts_as_absent_in_a_block():
+    def messages(**nulls):
+        thought, done = {"type": "thinking"}, {"type": "tool_result", "tool_use_id": "1"}
+        turns = [("assistant", thought), ("user", done)]
+        body = {"messages": [{"role": role, "content": [block | nulls]} for role, block in turns]}
+        return PromptBody.model_validate(body).chat().messages
+
+    assert messages(**dict.fromkeys(["thinking", "content", "is_error", "status"])) == messages()
 
 
 def said(*blocks):

@@ -249,10 +249,10 @@ def test_a_huge_chat_is_refused_before_all_of_it_is_tokenized(load, monkeypatch)
 def test_the_memo_forgets_its_oldest_entries_to_stay_within_its_bytes():
     memo = Memo(100_000)
     for i in range(20):
-        memo.put((str(i) * 2000,), (bytes(8000),))
+        memo.put((f"{i:02000}",), (bytes(8000),))
         assert memo.get(("0" * 2000,))
     memo.put(("too large",), (bytes(100_000),))
-    assert [i for i in range(20) if memo.get((str(i) * 2000,))] == [0, *range(13, 20)]
+    assert [i for i in range(20) if memo.get((f"{i:02000}",))] == [0, *range(13, 20)]
     assert memo.get(("too large",)) is None
 
 
@@ -368,4 +368,4 @@ def test_common_prefixes_are_counted_in_characters():
     rng = random.Random(0)
     for _ in range(300):
         a, b = ("".join(rng.choices("a🦉", [9, 1], k=rng.randrange(20))) for _ in range(2))
-        assert common_prefix_length(a, b) == len(os.path.commonprefix([a, b]))
+        assert common_prefix_length(a, b) == max(n for n in range(len(a) + 1) if b.startswith(a[:n]))
