@@ -20,7 +20,6 @@ from radixserve.server.api.transport import Json
 # otherwise nothing after it would ever hit the cache.
 BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
 
-
 # The JSON is spaced as models write it, so that its tokens hit the cache.
 _dump = json.JSONEncoder(ensure_ascii=False).encode
 
@@ -112,7 +111,7 @@ def _turn(role: str, messages: Iterable[Message]) -> list[Json]:
     """Return one turn's chat messages: one for each tool result, and then one for all the other blocks."""
     turn: Json = {"role": role, "content": ""}
     texts: list[Text] = []
-    results, calls, reasoning = [], [], ""
+    results, calls, thoughts = [], [], []
     for message in messages:
         paragraph = []
         for block in message.content:
@@ -121,7 +120,7 @@ def _turn(role: str, messages: Iterable[Message]) -> list[Json]:
             elif isinstance(block, ToolResult):
                 results.append(block.message())
             elif isinstance(block, Thinking):
-                reasoning += block.thinking or ""
+                thoughts.append(block.thinking or "")
                 _marked(turn, block)
             elif isinstance(block, ToolUse):
                 calls.append(block.call())
@@ -130,7 +129,7 @@ def _turn(role: str, messages: Iterable[Message]) -> list[Json]:
             texts += [Text(text="\n\n"), *paragraph] if texts else paragraph
     if texts:
         turn["content"] = _content(texts)
-    if reasoning:
+    if reasoning := "".join(thoughts):
         turn["reasoning_content"] = reasoning
     if calls:
         turn["tool_calls"] = calls

@@ -81,25 +81,34 @@ def chat_messages(instructions: str | None, items: Iterable[Item]) -> list[Json]
     One answer of the assistant can be several items, but never two messages in a row. Its items must become
     one chat message again, so that the prompt repeats the generated tokens and hits the cache.
     """
-    chat: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
-    after_message = False
+    turns: list[Json | list[Item]] = [{"role": "system", "content": instructions}] if instructions else []
     for item in items:
+        answer = turns[-1] if turns and isinstance(turns[-1], list) else None
         if isinstance(item, CallOutput):
-            chat.append({"role": "tool", "tool_call_id": item.call_id, "content": _joined(item.output)})
-        elif isinstance(item, Message) and (item.role != "assistant" or after_message):
-            chat.append({"role": item.role, "content": _joined(item.content)})
+            turns.append({"role": "tool", "tool_call_id": item.call_id, "content": _joined(item.output)})
+        elif isinstance(item, Message) and item.role != "assistant":
+            turns.append({"role": item.role, "content": _joined(item.content)})
+        elif answer and not (isinstance(item, Message) and isinstance(answer[-1], Message)):
+            answer.append(item)
         else:
-            if not chat or chat[-1]["role"] != "assistant":
-                chat.append({"role": "assistant", "content": ""})
-            _extend_answer(chat[-1], item)
-        after_message = isinstance(item, Message)
-    return chat
+            turns.append([item])
+    return [_answer(turn) if isinstance(turn, list) else turn for turn in turns]
 
 
-def _extend_answer(answer: Json, item: Item) -> None:
-    if isinstance(item, Call):
-        answer.setdefault("tool_calls", []).append(item.call())
-    elif isinstance(item, Message):
-        answer["content"] += _joined(item.content)
-    elif isinstance(item, Reasoning) and (text := _joined(item.content or item.summary or [])):
-        answer["reasoning_content"] = answer.get("reasoning_content", "") + text
+def _answer(items: list[Item]) -> Json:
+    texts: list[Text | Refusal] = []
+    thoughts: list[Text] = []
+    calls = []
+    for item in items:
+        if isinstance(item, Message):
+            texts += item.content
+        elif isinstance(item, Reasoning):
+            thoughts += item.content or item.summary or []
+        elif isinstance(item, Call):
+            calls.append(item.call())
+    message: Json = {"role": "assistant", "content": _joined(texts)}
+    if reasoning := _joined(thoughts):
+        message["reasoning_content"] = reasoning
+    if calls:
+        message["tool_calls"] = calls
+    return message

@@ -252,7 +252,7 @@ def test_the_memo_forgets_its_oldest_entries_to_stay_within_its_bytes():
         memo.put((f"{i:02000}",), (bytes(8000),))
         assert memo.get(("0" * 2000,))
     memo.put(("too large",), (bytes(100_000),))
-    assert [i for i in range(20) if memo.get((f"{i:02000}",))] == [0, *range(13, 20)]
+    assert [i for i in range(20) if memo.get((f"{i:02000}",))] == [0, *range(12, 20)]  # Nine fit.
     assert memo.get(("too large",)) is None
 
 
