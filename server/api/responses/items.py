@@ -1,11 +1,16 @@
-"""Converts the input items of the Responses API to chat messages."""
+"""Converts the input items of the Responses API to chat messages.
+
+A body may have thousands of items, so they are dataclasses, which pydantic builds several times faster than
+Fields. Each optional field must then accept None itself.
+"""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from pydantic import Field
 
-from radixserve.server.api.bodies import Fields, Many, string_shorthand, tagged_union
+from radixserve.server.api.bodies import Many, string_shorthand, tagged_union
 from radixserve.server.api.transport import Json
 
 
@@ -14,12 +19,14 @@ def full_name(namespace: str | None, name: str) -> str:
     return f"{namespace}__{name}" if namespace else name
 
 
-class Text(Fields):
+@dataclass(slots=True, kw_only=True)
+class Text:
     text: str
 
 
-class Refusal(Fields):
-    text: str = Field(alias="refusal")
+@dataclass(slots=True, kw_only=True)
+class Refusal:
+    text: Annotated[str, Field(alias="refusal")]
 
 
 Part = Annotated[Text | Refusal, tagged_union(input_text=Text, output_text=Text, text=Text, refusal=Refusal)]
@@ -27,20 +34,23 @@ Content = Annotated[Many[Part], string_shorthand("text", type="input_text")]
 
 
 def _joined(parts: Iterable[Text | Refusal]) -> str:
-    return "".join(part.text for part in parts)
+    return "".join([part.text for part in parts])
 
 
-class Message(Fields):
+@dataclass(slots=True, kw_only=True)
+class Message:
     role: Literal["system", "developer", "user", "assistant"]
     content: Content
 
 
-class Reasoning(Fields):
-    content: Many[Text] = []
-    summary: Many[Text] = []
+@dataclass(slots=True, kw_only=True)
+class Reasoning:
+    content: Many[Text] | None = None
+    summary: Many[Text] | None = None
 
 
-class Call(Fields):
+@dataclass(slots=True, kw_only=True)
+class Call:
     call_id: str
     name: str
     namespace: str | None = None
@@ -51,7 +61,8 @@ class Call(Fields):
         return {"id": self.call_id, "type": "function", "function": function}
 
 
-class CallOutput(Fields):
+@dataclass(slots=True, kw_only=True)
+class CallOutput:
     call_id: str
     output: Content
 
@@ -65,38 +76,39 @@ Item = Annotated[
 
 
 def chat_messages(instructions: str | None, items: Iterable[Item]) -> list[Json]:
-    turns: list[list[Item]] = []
-    if instructions:
-        turns.append([Message.model_validate({"role": "system", "content": instructions})])
+    """Convert a request's instructions and input to chat messages.
+
+    One answer of the assistant can be several items, but never two messages in a row. Its items must become
+    one chat message again, so that the prompt repeats the generated tokens and hits the cache.
+    """
+    turns: list[Json | list[Item]] = [{"role": "system", "content": instructions}] if instructions else []
     for item in items:
-        if turns and _same_answer(turns[-1][-1], item):
-            turns[-1].append(item)
+        answer = turns[-1] if turns and isinstance(turns[-1], list) else None
+        if isinstance(item, CallOutput):
+            turns.append({"role": "tool", "tool_call_id": item.call_id, "content": _joined(item.output)})
+        elif isinstance(item, Message) and item.role != "assistant":
+            turns.append({"role": item.role, "content": _joined(item.content)})
+        elif answer and not (isinstance(item, Message) and isinstance(answer[-1], Message)):
+            answer.append(item)
         else:
             turns.append([item])
-    return [_message(turn) for turn in turns]
+    return [_answer(turn) if isinstance(turn, list) else turn for turn in turns]
 
 
-def _role(item: Item) -> str:
-    return item.role if isinstance(item, Message) else "tool" if isinstance(item, CallOutput) else "assistant"
-
-
-def _same_answer(last: Item, item: Item) -> bool:
-    """Whether `item` belongs to the same assistant answer as `last`, the item before it.
-
-    One answer can be several items, but never two messages in a row. Its items must become one chat message
-    again, so that the prompt repeats the generated tokens and hits the cache.
-    """
-    both_messages = isinstance(last, Message) and isinstance(item, Message)
-    return _role(last) == _role(item) == "assistant" and not both_messages
-
-
-def _message(turn: list[Item]) -> Json:
-    if isinstance(first := turn[0], CallOutput):
-        return {"role": "tool", "tool_call_id": first.call_id, "content": _joined(first.output)}
-    text = "".join(_joined(item.content) for item in turn if isinstance(item, Message))
-    message: Json = {"role": _role(first), "content": text}
-    if reasoning := "".join(_joined(i.content or i.summary) for i in turn if isinstance(i, Reasoning)):
+def _answer(items: list[Item]) -> Json:
+    texts: list[Text | Refusal] = []
+    thoughts: list[Text] = []
+    calls = []
+    for item in items:
+        if isinstance(item, Message):
+            texts += item.content
+        elif isinstance(item, Reasoning):
+            thoughts += item.content or item.summary or []
+        elif isinstance(item, Call):
+            calls.append(item.call())
+    message: Json = {"role": "assistant", "content": _joined(texts)}
+    if reasoning := _joined(thoughts):
         message["reasoning_content"] = reasoning
-    if calls := [item.call() for item in turn if isinstance(item, Call)]:
+    if calls:
         message["tool_calls"] = calls
     return message
