@@ -1,12 +1,14 @@
-"""Mixed load on tiny pools, with disconnects, bad requests, flushes and scheduler kills.
+"""Mixed load on tiny pools, with disconnects, bad requests, flushes, kills, a full disk and new weights.
 
 It fails unless every answer equals the one that its request gets alone, none hangs, every slot comes back,
-and memory levels off.
+memory levels off, and no request resumes on new weights.
 """
 
 import argparse
+import json
 import os
 import random
+import shutil
 import signal
 import sys
 import tempfile
@@ -15,7 +17,10 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from benchmark import soak_files as files
 from benchmark import soak_load as load
+from radixserve.models.files import fetch_metadata, fetch_weights
+from radixserve.models.identity import CHANGED
 from radixserve.server.heap import TRIM_SECONDS
 from tests import checkpoints
 from tests.servers import Server, megabytes, serving
@@ -38,8 +43,9 @@ JUDGED_SECONDS = 600  # A shorter run is still warming up.
 
 
 class Soak:
-    def __init__(self, server: Server, seed: int, cards: int) -> None:
-        self.server, self.rng = server, random.Random(seed)
+    def __init__(self, server: Server, weights: Path, volume: Path | None, seed: int, cards: int) -> None:
+        """`weights` is a file of the served model, and `volume` is the small one that has the disk tier."""
+        self.server, self.weights, self.volume, self.rng = server, weights, volume, random.Random(seed)
         self.counts = Counter[str]()
         self.faults: list[str] = []
         self.memory: list[tuple[float, float, float]] = []  # share of the time, front end, scheduler
@@ -54,19 +60,27 @@ class Soak:
             while (share := (time.monotonic() - began) / seconds) < 1:
                 end = time.monotonic() + ROUND_SECONDS
                 clients = [pool.submit(self._client, self.rng.random(), end) for _ in range(CLIENTS)]
-                if share < KILLING_SHARE and rounds % ROUNDS_A_KILL == 0:
+                with files.other_weights(self.weights):  # A running scheduler must not notice them.
                     time.sleep(self.rng.uniform(0.2, 0.8) * ROUND_SECONDS)
+                self.counts["overwritten weights"] += 1
+                if self.volume and rounds % 2 == 0:
+                    files.fill(self.volume)
+                    self.counts["full disks"] += 1
+                if share < KILLING_SHARE and rounds % ROUNDS_A_KILL == 0:
                     freeze = rounds % (4 * ROUNDS_A_KILL) == ROUNDS_A_KILL
                     os.kill(self.server.scheduler_pid, signal.SIGSTOP if freeze else signal.SIGKILL)
                     self.counts["freezes" if freeze else "kills"] += 1
                 for client in clients:
                     self.counts += client.result()
+                if self.volume:
+                    files.free(self.volume)
                 self._check_slots()
                 if rounds % ROUNDS_A_SAMPLE == 0:
                     time.sleep(1.2 * TRIM_SECONDS)  # or it would count what the last requests have freed
                     pids = self.server.process.pid, self.server.scheduler_pid
                     self.memory.append((share, megabytes(pids[0]), megabytes(pids[1])))
                 rounds += 1
+        self._restart_on_other_weights()
         if "Traceback" in self.server.log.read_text():
             self.faults.append(f"The log has a traceback:\n{self.server.log.read_text()}")
 
@@ -96,6 +110,19 @@ class Soak:
                 self.faults.append(f"{body} failed: {error!r}")
         return counts
 
+    def _restart_on_other_weights(self) -> None:
+        """Kill the scheduler with a request open and other weights in place. This must end the server."""
+        body = {"prompt": "Soak.", "max_tokens": 900, "n": 16, "ignore_eos": True, "stream": True}
+        with load.connect(self.server.port) as connection, files.other_weights(self.weights):
+            connection.request("POST", "/v1/completions", json.dumps(body))
+            response = connection.getresponse()
+            response.readline()
+            os.kill(self.server.scheduler_pid, signal.SIGKILL)
+            if CHANGED.encode() not in response.read():
+                self.faults.append("A request was not told that the weights had changed.")
+            elif (status := self.server.process.wait(load.HANG_SECONDS)) != 1:
+                self.faults.append(f"After the weights had changed, the server exited with {status}.")
+
     def _check_slots(self) -> None:
         """Once those that were left have stopped, a flush must free every slot."""
         port, deadline = self.server.port, time.monotonic() + load.HANG_SECONDS
@@ -109,9 +136,19 @@ class Soak:
 
 
 def soak(model: object, flags: list[object], seconds: float, seed: int) -> Soak:
-    with serving("serve", model, *FLAGS, *flags) as server:
-        run = Soak(server, seed, cards=int(min(3 * seconds, 600)))
-        run.run(seconds)
+    """Soak a copy of the model, whose weights may be overwritten."""
+    fetch_weights(str(model), original := fetch_metadata(str(model)))
+    with tempfile.TemporaryDirectory() as scratch:
+        copy, mount = shutil.copytree(original, Path(scratch, "model")), Path(scratch, "volume")
+        mount.mkdir()
+        within = [] if "--disable-radix-cache" in flags else files.with_small_volume(mount)
+        tier = ["--cache-dir", mount / "cache"] if within else []
+        with serving("serve", copy, *FLAGS, *tier, *flags, within=within) as server:
+            # Only the server has the volume mounted, so we reach it through the server's root.
+            volume = Path(f"/proc/{server.process.pid}/root{mount}") if within else None
+            weights = fetch_weights(str(copy), copy)[0]
+            run = Soak(server, weights, volume, seed, cards=int(min(3 * seconds, 600)))
+            run.run(seconds)
     if seconds >= JUDGED_SECONDS and any(
         late > MAX_GROWTH * early for early, late in zip(run.peaks(8), run.peaks(10), strict=True)
     ):

@@ -20,7 +20,7 @@ from radixserve.engine.tiers.setup import fingerprint, open_tiers
 from radixserve.engine.tiers.transfers import Transfers
 from radixserve.errors import LoadError
 from radixserve.models.config import load_config
-from radixserve.models.tokenizer import load_tokenizer
+from radixserve.models.tokenizer import TokenizerFiles
 from radixserve.ops import host
 from radixserve.ops.batch import Batch, Ints, SlotTable, StateTable
 from radixserve.orders import OrderResult
@@ -80,9 +80,7 @@ class Engine:
         each = f", in each of {options.tp_size} ranks" if peers else ""
         log.info("Running in %s on %s, with %s%s.", ops.dtype, ops.device, ops.name, each)
         threads = min(max(host.usable_cores() // 2, 1), MASK_THREADS) if ops.asynchronous else 1
-        self.grammars = Grammars(
-            lambda: load_tokenizer(folder), self.config.vocab, self.config.eos_ids, threads
-        )
+        self.grammars = Grammars(TokenizerFiles(folder).load, self.config.vocab, self.config.eos_ids, threads)
         self._transfers: Transfers | None = None
         self._warm_up()
         if options.tiered:

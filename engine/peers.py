@@ -9,6 +9,7 @@ from radixserve.engine.options import EngineOptions
 from radixserve.engine.process_group import Group, connect_store, open_group, serve_store
 from radixserve.errors import LoadError, load_errors
 from radixserve.models.description import ModelConfig
+from radixserve.models.identity import sample_weights
 from radixserve.ops.base import Ops
 
 Values = dict[str, Any]  # what one rank gives to `Peers.exchange`: numbers and strings, by name
@@ -53,6 +54,13 @@ class Peers(ABC):
                 )
         self._group = self._group or self._connect(task.options, ops)
         return self._group
+
+    def compare_weights(self, files: list[Path]) -> None:
+        """Check that all ranks have loaded the same weights. Each node has its own copy, which may change."""
+        gathered = self.exchange({"weights": " ".join(sample_weights(files))})
+        for rank, theirs in enumerate(gathered):
+            if theirs != gathered[0]:
+                raise LoadError(f"Rank {rank} has other weights than rank 0. Give every node the same files.")
 
     def least(self, sizes: dict[str, int]) -> dict[str, int]:
         """Return each pool's smallest size among the ranks, which all of them have room for."""

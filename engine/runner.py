@@ -86,7 +86,7 @@ class Runner:
             layer.load(weights)
         self.pools = Pools(ctx, sizes)
         if peers:  # Wait for all ranks here, because a download may take longer than a collective's timeout.
-            peers.exchange({})
+            peers.compare_weights(self.files)
         self._forward = ops.compile(self._model.forward, min(tokens, sizes[FULL_POOL]), task.sequences)
 
     def forward(self, batch: Batch, sampled: Tensor | None = None) -> Tensor:  # [outputs, hidden]

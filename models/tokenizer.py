@@ -1,5 +1,6 @@
 """Loads a folder's tokenizer, for the front end and for grammars. Imports no torch."""
 
+import contextlib
 import json
 import tempfile
 from pathlib import Path
@@ -9,49 +10,76 @@ from transformers import AutoTokenizer
 
 from radixserve.errors import LoadError, load_errors
 from radixserve.models.config import transformers_config
-from radixserve.models.files import read_json, read_text, refuse_pointer
+from radixserve.models.files import (
+    SETTINGS,
+    read_json,
+    read_text,
+    refuse_pointer,
+    tokenizer_files,
+    vocabulary_file,
+)
 
-VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")  # The first that exists is used.
-SETTINGS = ("config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
-TEMPLATES = "additional_chat_templates"
+SHARED_MEMORY = "/dev/shm"  # A container with a read-only file system can still write here.
+NO_SCRATCH = "The tokenizer loads from copies of its files. Set TMPDIR to a writable folder with room"
+
+
+class TokenizerFiles:
+    """A tokenizer's files, in memory. `load` gives that tokenizer even if the folder has changed since."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._vocabulary = folder, vocabulary_file(folder)
+        if self._vocabulary:
+            refuse_pointer(self._vocabulary)
+        self._config = transformers_config(folder)
+        with load_errors(f"Cannot read the tokenizer in {folder}"):
+            self._contents = {file.relative_to(folder): _cleaned(file) for file in tokenizer_files(folder)}
+
+    def load(self, trust_remote_code: bool = False) -> Any:
+        """Load transformers' fast tokenizer."""
+        if not self._vocabulary:
+            raise LoadError(f"{self._folder} has no tokenizer.json.")
+        with load_errors(f"Cannot load the tokenizer in {self._folder}"), _scratch_folder() as scratch:
+            copy = Path(scratch, "model")  # transformers names its copy of remote code after the folder.
+            with load_errors(NO_SCRATCH):
+                for name, content in self._contents.items():
+                    (copy / name).parent.mkdir(parents=True, exist_ok=True)
+                    (copy / name).write_bytes(content)
+            if trust_remote_code:  # The model's own code may read any of the folder's files.
+                for file in self._folder.iterdir():
+                    if not (copy / file.name).exists():
+                        (copy / file.name).symlink_to(file.absolute())
+            try:
+                return AutoTokenizer.from_pretrained(
+                    copy, config=self._config, trust_remote_code=trust_remote_code
+                )
+            except Exception:
+                # transformers does not say which file it failed on. The vocabulary is too large to parse at
+                # every start, so it is checked only here.
+                if self._vocabulary.suffix == ".json":
+                    read_json(self._vocabulary)
+                raise
 
 
 def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
-    """Load transformers' fast tokenizer.
+    return TokenizerFiles(folder).load(trust_remote_code)
 
-    transformers reads files as plain UTF-8. A byte-order mark would fail its JSON parser, and in a chat
-    template would become part of every prompt. So transformers is given clean copies of the files.
+
+def _cleaned(file: Path) -> bytes:
+    """A file's content, without any byte-order mark.
+
+    transformers reads files as plain UTF-8. A mark would fail its JSON parser, and in a chat template would
+    become part of every prompt.
     """
-    vocabulary = next((file for name in VOCABULARIES if (file := folder / name).is_file()), None)
-    if not vocabulary:
-        raise LoadError(f"{folder} has no tokenizer.json.")
-    refuse_pointer(vocabulary)
-    config = transformers_config(folder)
-    with load_errors(f"Cannot load the tokenizer in {folder}"), tempfile.TemporaryDirectory() as scratch:
-        clean = Path(scratch, "model")  # transformers names its copy of remote code after the folder.
-        _mirror(folder, clean)
-        try:
-            return AutoTokenizer.from_pretrained(clean, config=config, trust_remote_code=trust_remote_code)
-        except Exception:
-            # transformers does not say which file it failed on. The vocabulary is too large to parse at every
-            # start, so it is checked only here.
-            if vocabulary.suffix == ".json":
-                read_json(vocabulary)
-            raise
+    if file.name in SETTINGS:
+        return json.dumps(read_json(file)).encode()
+    if file.name == "tokenizer.json" or file.suffix == ".jinja":
+        return read_text(file).encode()
+    return file.read_bytes()
 
 
-def _mirror(folder: Path, clean: Path) -> None:
-    """Fill `clean` with copies of the folder's text files without byte-order marks, and links to the rest."""
-    clean.mkdir()
-    for file in folder.iterdir():
-        copy = clean / file.name
-        if file.name in SETTINGS:
-            copy.write_text(json.dumps(read_json(file)))
-        elif file.name in ("tokenizer.json", "chat_template.jinja") or (
-            folder.name == TEMPLATES and file.suffix == ".jinja"
-        ):
-            copy.write_text(read_text(file), "utf-8")
-        elif file.name == TEMPLATES:
-            _mirror(file, copy)
-        else:
-            copy.symlink_to(file.absolute())
+def _scratch_folder() -> tempfile.TemporaryDirectory[str]:
+    """A new folder that only this user can enter. transformers cannot load a tokenizer from memory."""
+    for parent in (None, SHARED_MEMORY):
+        with contextlib.suppress(OSError):
+            return tempfile.TemporaryDirectory(dir=parent)
+    raise LoadError(f"{NO_SCRATCH}: neither the temporary folder nor {SHARED_MEMORY} can be written to.")

@@ -6,7 +6,7 @@ from collections.abc import Generator, Sequence
 from typing import Any, cast
 
 from radixserve.engine.distributed.leader import Leader
-from radixserve.models.files import fetch_metadata
+from radixserve.models.identity import identify
 from radixserve.scheduler.messages import Abort, Flush, Flushed, Output, Reply
 from radixserve.scheduler.startup import start_scheduler
 from radixserve.server.options import TextOptions
@@ -33,14 +33,15 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         settings, name = TextOptions(**options), os.fspath(model)
-        folder = fetch_metadata(name)
-        self._scheduler, ready = start_scheduler(name, folder, settings, Leader())
+        identity = identify(name)
+        self._scheduler, ready = start_scheduler(name, identity.folder, settings, Leader())
         tokenizer = Tokenizer(
-            folder,
+            identity.folder,
             settings.chat_template,
             settings.trust_remote_code,
             reasoning_parser=settings.reasoning_parser,
         )
+        identity.check()  # A file that was replaced during the load may have mixed two models.
         self._intake = Intake(tokenizer, ready)
         # One thread does all the scheduling, so callers take turns and Ctrl-C never interrupts a step.
         self._worker = Worker()

@@ -1,16 +1,18 @@
 """The front end's client for the scheduler, like vLLM's EngineCoreClient.
 
 It sends requests, hands each reply to the handler that waits for it, and replaces a scheduler process
-that has died or hung. Open requests resume on the new process.
+that has died or hung. Open requests resume on the new process, but only if it has loaded the same model.
 """
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import AsyncGenerator, Callable, Sequence
 from time import monotonic
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from radixserve.errors import LoadError
+from radixserve.models.identity import Identity, ModelChanged
 from radixserve.scheduler.messages import Command, Output, Ready
 from radixserve.server.options import ServerOptions
 from radixserve.server.scheduler_process import POLL_MS, SchedulerProcess
@@ -25,6 +27,9 @@ log = logging.getLogger(__name__)
 MAX_OPEN_TOKENS = 2**25  # the limit on the sum of `Generate.weight` over all open requests
 MANY_SCORES = 512  # Work on more tokens' log-probabilities than this goes to a thread.
 STEADY_SECONDS = 600  # The restart count goes back to zero after this long without a crash.
+# The pause before a restart is 0 at first, and then doubles from the first of these times to the second. It
+# goes back to 0 once a scheduler has served for the longer time.
+MIN_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS = 0.5, 30
 RELOAD_FACTOR = 3  # A reload may take this many times the first load, or --watchdog-timeout if longer.
 
 R = TypeVar("R")
@@ -57,8 +62,10 @@ def _advance(unfinished: dict[int, "Generation"], outputs: list[Output]) -> tupl
 class SchedulerLink:
     """Outlives any one scheduler process. Replies arrive only while `deliver` is running."""
 
-    def __init__(self, start: Callable[[], SchedulerProcess], options: ServerOptions) -> None:
-        self._start, self._options = start, options
+    def __init__(
+        self, start: Callable[[], SchedulerProcess], options: ServerOptions, identity: Identity
+    ) -> None:
+        self._start, self._options, self._identity = start, options, identity
         self._process, self._started_at = start(), monotonic()
         self._reload_seconds = options.watchdog_timeout
         self._tracker = RequestTracker()
@@ -67,6 +74,7 @@ class SchedulerLink:
         self._down: str | None = None  # why there is no scheduler
         self._closed = False  # whether no scheduler will be started again
         self._in_a_row = self.restarts = 0  # the restarts since the last steady run, and in total
+        self._backoff = 0.0  # the pause before the next restart, in seconds
 
     @property
     def trouble(self) -> str | None:
@@ -95,8 +103,12 @@ class SchedulerLink:
 
     def wait_until_ready(self) -> Ready:
         """Block until the first scheduler has loaded the model. Raises LoadError if it cannot."""
-        while not (ready := self._process.poll_ready(POLL_MS)):
-            pass
+        try:
+            while not (ready := self._process.poll_ready(POLL_MS)):
+                pass
+        finally:
+            # A file that was replaced during the load may have mixed two models, or caused the load's error.
+            self._identity.check()
         self._reload_seconds = max(self._reload_seconds, RELOAD_FACTOR * (monotonic() - self._started_at))
         self._pool_slots = ready.pool_slots
         return ready
@@ -104,7 +116,8 @@ class SchedulerLink:
     async def deliver(self) -> None:
         """Hand each reply to the handler that waits for it, and replace the scheduler whenever it fails.
 
-        Runs until cancelled, or raises SchedulerGone once --max-restarts is used up.
+        Runs until cancelled, or raises SchedulerGone once --max-restarts is used up or the model's files have
+        changed at a restart.
         """
         while True:
             since = monotonic()
@@ -123,6 +136,8 @@ class SchedulerLink:
             if blamed := self._tracker.crashed():
                 log.warning("A request has brought the scheduler down %d times, and has failed.", blamed)
                 self._in_a_row = max(self._in_a_row - blamed + 1, 0)  # That request's crashes count as one.
+            if blamed or monotonic() - since > MAX_BACKOFF_SECONDS:
+                self._backoff = 0
             while cause:
                 cause = await self._restart(cause)
 
@@ -192,23 +207,29 @@ class SchedulerLink:
         """Replace the scheduler process. Returns why the new process failed to load, or None if it serves."""
         self._process.kill()
         self._pool_slots = 0
+        if not self._closed:
+            self._down = f"{cause} Another is starting."
+        with contextlib.suppress(LoadError):  # Files that cannot be read now may be readable after a pause.
+            await self._require_same_model(cause)
         if self._closed or self._in_a_row >= (most := self._options.max_restarts):
             spent = f" It was restarted {most} times in a row (--max-restarts)." * (self._in_a_row > 0)
-            self.close(cause + spent)
-            raise SchedulerGone(cause + spent)
+            self._give_up(cause + spent)
         self._in_a_row += 1
         self.restarts += 1
-        self._down = f"{cause} Another is starting."
-        log.warning("%s (restart %d of %d)", self._down, self._in_a_row, most)
+        pause = f", after a pause of {self._backoff:g} s" if self._backoff else ""
+        log.warning("%s (restart %d of %d%s)", self._down, self._in_a_row, most, pause)
         for queue in self._asking.values():
             queue.fail(SchedulerGone(self._down))
         await asyncio.to_thread(self._process.wait)  # The new process needs the old one's memory.
+        await asyncio.sleep(self._backoff)
+        self._backoff = min(max(2 * self._backoff, MIN_BACKOFF_SECONDS), MAX_BACKOFF_SECONDS)
         try:
             self._process, self._started_at = self._start(), monotonic()
             while not (ready := self._process.poll_ready(0)):
                 if monotonic() - self._started_at > self._reload_seconds:
                     return f"Loading the model again took over {self._reload_seconds:.0f} seconds."
                 await asyncio.sleep(POLL_MS / 1000)
+            await self._require_same_model(cause)  # The files may have changed during the load.
         except (LoadError, OSError) as error:
             return str(error)
         log.info("The scheduler is back, and %d requests go on.", self.open_requests)
@@ -216,3 +237,14 @@ class SchedulerLink:
             self._down, self._pool_slots = None, ready.pool_slots
             self._send()
         return None
+
+    async def _require_same_model(self, cause: str) -> None:
+        """Give up if the files have changed. This process's tokenizer and answers are of the old model."""
+        try:
+            await asyncio.to_thread(self._identity.check)
+        except ModelChanged as error:
+            self._give_up(f"{error} They were needed to restart the scheduler: {cause}")
+
+    def _give_up(self, reason: str) -> NoReturn:
+        self.close(reason)
+        raise SchedulerGone(reason)

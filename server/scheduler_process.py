@@ -2,9 +2,9 @@
 
 import contextlib
 import os
+import secrets
 import signal
 import sys
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from subprocess import PIPE, Popen, TimeoutExpired
@@ -33,19 +33,19 @@ _replies: msgpack.Decoder[list[Reply]] = msgpack.Decoder(list[Reply])
 class SchedulerProcess:
     """A child process that runs `module`, which is scheduler/process.py unless a test gives another.
 
-    Messages go through a Unix socket, in a folder that only this user can enter. Signs of life go
-    through two counters in shared memory, so they arrive even during a long step.
+    Messages go through a Unix socket that accepts only this user's processes. Signs of life go through
+    two counters in shared memory, so they arrive even during a long step. Neither needs a file.
     """
 
     def __init__(self, model: str, folder: Path, options: ServerOptions, module: str) -> None:
         self._options = options
         with contextlib.ExitStack() as stack:
-            self._socket_folder = tempfile.TemporaryDirectory(prefix="radixserve-")
-            address = f"ipc://{stack.enter_context(self._socket_folder)}/socket"
             self._socket = stack.enter_context(stack.enter_context(zmq.asyncio.Context()).socket(zmq.PAIR))
             never_block(self._socket)
-            with load_errors("Cannot make a socket in TMPDIR"):
-                self._socket.bind(address)
+            with load_errors("Cannot make a Unix socket for the scheduler"):
+                # An abstract socket has no permissions, so ZeroMQ must check each peer's user id.
+                self._socket.setsockopt(zmq.IPC_FILTER_UID, os.geteuid())
+                self._socket.bind(address := f"ipc://@radixserve-{secrets.token_hex(16)}")
             # A blocking view of the same socket. Use it only while the event loop is not waiting on the
             # socket, or it could consume the event that should wake the loop.
             self._blocking_socket: zmq.Socket[bytes] = zmq.Socket.shadow(self._socket.underlying)
@@ -96,7 +96,6 @@ class SchedulerProcess:
                 raise LoadError(f"{failure} It was still loading the model.")
             return None
         message: Ready | Failed = msgpack.Decoder(Ready | Failed).decode(self._blocking_socket.recv())
-        self._socket_folder.cleanup()  # The connection stays open, and a SIGKILL leaves no file behind.
         if isinstance(message, Failed):
             raise LoadError(message.message)
         return message

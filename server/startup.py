@@ -7,7 +7,9 @@ from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from radixserve.models.files import fetch_metadata
+import xxhash
+
+from radixserve.models.identity import Identity, identify
 from radixserve.server.link import SchedulerLink
 from radixserve.server.options import ServerOptions
 from radixserve.server.scheduler_process import SchedulerProcess
@@ -21,11 +23,18 @@ SCHEDULER_MODULE = "radixserve.scheduler.process"
 
 @contextlib.contextmanager
 def open_service(
-    model: str, options: ServerOptions, scheduler_module: str = SCHEDULER_MODULE
+    model: str,
+    options: ServerOptions,
+    scheduler_module: str = SCHEDULER_MODULE,
+    identity: Identity | None = None,
 ) -> Iterator["Service"]:
-    """Load everything that the routes need. The caller must run `service.link.deliver` to get replies."""
-    folder = fetch_metadata(model)
-    link = SchedulerLink(partial(SchedulerProcess, model, folder, options, scheduler_module), options)
+    """Load everything that the routes need. The caller must run `service.link.deliver` to get replies.
+
+    The service is held to the files of `identity`, which by default are the model's present ones.
+    """
+    identity = identity or identify(model)
+    start = partial(SchedulerProcess, model, identity.folder, options, scheduler_module)
+    link = SchedulerLink(start, options, identity)
     try:
         if not options.trust_remote_code:
             keep_torch_out()
@@ -37,20 +46,27 @@ def open_service(
 
         try:
             tokenizer = Tokenizer(
-                folder,
+                identity.folder,
                 options.chat_template,
                 options.trust_remote_code,
                 options.tool_call_parser,
                 options.reasoning_parser,
             )
+            defaults = sampling_defaults(identity.folder)
         except Exception:
             link.wait_until_ready()  # If the model fails to load too, report that error instead.
             raise
         ready = link.wait_until_ready()
         intake = Intake(tokenizer, ready, MAX_REQUEST_TOKENS)
-        yield Service(link, intake, ready, options, model, sampling_defaults(folder))
+        yield Service(link, intake, ready, options, model, defaults, system_fingerprint(identity, options))
     finally:
         link.end()
+
+
+def system_fingerprint(identity: Identity, options: ServerOptions) -> str:
+    """Name the model's files, and the options that turn them into other weights."""
+    facts = identity.digest, options.load_format, options.dtype, options.quantization
+    return f"fp_{xxhash.xxh3_64_hexdigest(repr(facts).encode())}"
 
 
 def keep_torch_out() -> None:

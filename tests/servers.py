@@ -37,8 +37,9 @@ def megabytes(pid):
     return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
 
 
-def command(*arguments, scheduler=None):
-    start = ["-c", WITH_SCHEDULER, scheduler] if scheduler else ["-m", "radixserve"]
+def command(*arguments, scheduler=None, prelude=""):
+    """With a `scheduler`, the front end first runs the Python code in `prelude`."""
+    start = ["-c", prelude + WITH_SCHEDULER, scheduler] if scheduler else ["-m", "radixserve"]
     return [sys.executable, *start, *map(str, arguments)]
 
 
@@ -74,9 +75,9 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(*arguments, scheduler=None, port=0, limits=(), **how):
-    """`limits` are flags of prlimit."""
-    words = command(*arguments, "--port", port, scheduler=scheduler)
+def serving(*arguments, scheduler=None, prelude="", port=0, limits=(), within=(), **how):
+    """`limits` are flags of prlimit, and `within` is a command that executes the words after it."""
+    words = [*within, *command(*arguments, "--port", port, scheduler=scheduler, prelude=prelude)]
     words = ["prlimit", *limits, *words] if limits else words
     with (
         tempfile.NamedTemporaryFile() as log,

@@ -29,6 +29,8 @@ from radixserve.engine.peers import Peers, Task, Values
 from radixserve.engine.runner import Runner, memory_errors
 from radixserve.errors import LoadError
 from radixserve.models.config import load_config
+from radixserve.models.files import fetch_metadata
+from radixserve.models.hub import commit_of
 
 log = logging.getLogger(__name__)
 
@@ -82,7 +84,10 @@ class Worker(Peers):
         try:
             if node := self._launch.node:
                 options = replace(task.options, threads=node.threads)
-                task = replace(task, model=node.model, folder=Path(node.folder), options=options)
+                folder = Path(node.folder)
+                if node.model == task.model and (commit := commit_of(task.model, task.folder)):
+                    folder = fetch_metadata(node.model, commit)  # This node may have found a later commit.
+                task = replace(task, model=node.model, folder=folder, options=options)
             return Runner(task, load_config(task.folder), self)
         except LoadError as error:
             time.sleep(BLAME_SECONDS)

@@ -30,6 +30,7 @@ class Service:
     options: ServerOptions
     model_path: str
     sampling_defaults: dict[str, Any]  # from the model's generation_config.json
+    system_fingerprint: str
 
     @property
     def model(self) -> str:

@@ -1,6 +1,6 @@
 """One replica: a whole server inside a Ray actor.
 
-Ray carries only the three calls below. Requests come from the gateway over HTTP, with an API key that
+Ray carries only the four calls below. Requests come from the gateway over HTTP, with an API key that
 only the gateway and its replicas know.
 """
 
@@ -12,6 +12,7 @@ import os
 import uvicorn
 
 from radixserve.errors import LoadError
+from radixserve.models.identity import CHANGED, Identity, ModelChanged, identify
 from radixserve.scheduler.process import configure_logging
 from radixserve.server.cluster import resources
 from radixserve.server.cluster.heartbeat import Heartbeat
@@ -21,24 +22,45 @@ from radixserve.server.listening import BACKLOG, configure, new_socket, url_of
 from radixserve.server.options import ServerOptions
 from radixserve.server.startup import open_service
 
+Originals = dict[str, Identity]  # the model's files that the first replicas loaded, by the id of their node
+
+
+def same_model(model: str, node: str, originals: Originals) -> Identity:
+    """Find the files that a replica on `node` may load. A replacement must have the first replicas' model."""
+    if not originals:
+        return identify(model)
+    if node in originals:
+        originals[node].check()
+        return originals[node]
+    original = next(iter(originals.values()))
+    if (identity := identify(model, original.commit)).digest != original.digest:
+        raise ModelChanged(f"{CHANGED}, or this node has others. Give every node the same files.")
+    return identity
+
 
 class Replica:
     """The actor. Its methods are async, so that `heartbeat` answers while `run` is running."""
 
+    _identity: Identity
+
     def __init__(self) -> None:
         configure_logging()
         self._status = Heartbeat(ray.get_runtime_context().get_actor_id(), os.getpid())
+        self._node: str = ray.get_runtime_context().get_node_id()
         self._link: SchedulerLink | None = None
         self._cleanup = contextlib.ExitStack()
         self._tasks: list[asyncio.Task[None]] = []
 
-    async def run(self, model: str, options: ServerOptions, delay_seconds: float) -> str:
+    async def run(
+        self, model: str, options: ServerOptions, originals: Originals, delay_seconds: float
+    ) -> str:
         """Load the model and serve it. Returns only when the replica has failed, with the reason.
 
         A crash of the scheduler is no failure, as long as --max-restarts allows another restart.
         """
         await asyncio.sleep(delay_seconds)
         try:
+            self._identity = await asyncio.to_thread(same_model, model, self._node, originals)
             await self._start(model, options)
             await asyncio.gather(*self._tasks)
         except (LoadError, SchedulerGone) as error:
@@ -50,6 +72,10 @@ class Replica:
             return self._status._replace(restarts=link.restarts, trouble=link.trouble)
         return self._status
 
+    async def loaded(self) -> tuple[str, Identity]:
+        """This replica's node, and the model's files there. Call it once the replica is ready."""
+        return self._node, self._identity
+
     async def stop(self) -> None:
         """End the scheduler process in good order, so that it finishes writing to its tiers."""
         for task in self._tasks:
@@ -59,9 +85,10 @@ class Replica:
 
     async def _start(self, model: str, options: ServerOptions) -> None:
         cluster = nodes()
-        memory = cluster[ray.get_runtime_context().get_node_id()]["memory"]
+        memory = cluster[self._node]["memory"]
         options = resources.share_of_node(options, list(cluster.values()), memory)
-        service = await asyncio.to_thread(self._cleanup.enter_context, open_service(model, options))
+        opening = open_service(model, options, identity=self._identity)
+        service = await asyncio.to_thread(self._cleanup.enter_context, opening)
         # This imports transformers, which takes seconds. The scheduler process must be started first.
         from radixserve.server.api.app import create_app
 

@@ -12,11 +12,12 @@ import time
 from collections.abc import Iterator
 from typing import Any, cast
 
-from radixserve.errors import LoadError
+from radixserve.errors import LoadError, load_errors
+from radixserve.models.identity import CHANGED
 from radixserve.server.cluster import resources
 from radixserve.server.cluster.heartbeat import HEARTBEAT_SECONDS, Heartbeat
 from radixserve.server.cluster.ray_runtime import connected, nodes, ray
-from radixserve.server.cluster.replica import Replica
+from radixserve.server.cluster.replica import Originals, Replica
 from radixserve.server.link import SchedulerGone
 from radixserve.server.options import ServerOptions
 
@@ -31,10 +32,12 @@ PROGRESS_SECONDS = 30  # between log lines while the replicas load
 class Actor:
     """The supervisor's handle on one `Replica` actor. No method waits for the actor."""
 
-    def __init__(self, handle: Any, model: str, options: ServerOptions, delay_seconds: float) -> None:
+    def __init__(
+        self, handle: Any, model: str, options: ServerOptions, originals: Originals, delay_seconds: float
+    ) -> None:
         self.handle = handle
         self.latest = Heartbeat("", 0)  # Its id is empty until Ray has placed and started the actor.
-        self._run = handle.run.remote(model, options, delay_seconds).future()
+        self._run = handle.run.remote(model, options, originals, delay_seconds).future()
         self._heartbeat = handle.heartbeat.remote().future()
         self._missed = 0  # We count polls and not seconds, so a pause of the gateway is not taken for a hang.
 
@@ -80,6 +83,8 @@ class Supervisor:
             )
         self._own_node = ray.get_runtime_context().get_node_id()
         self._actor_class = ray.remote(Replica).options(scheduling_strategy="SPREAD", **self._demands)
+        self._originals: Originals = {}  # empty until the first replicas have loaded
+        self._outdated: set[int] = set()  # the numbers of the replicas that are down for changed files
         self._actors = [self._start_actor(0) for _ in range(options.dp_size)]
 
     def wait_until_ready(self) -> list[Heartbeat]:
@@ -95,12 +100,21 @@ class Supervisor:
                 if failure := actor.failure():
                     raise LoadError(failure)
                 actor.poll()
+        with load_errors("A replica was lost at the start"):
+            loaded = [actor.handle.loaded.remote().future().result(HUNG_SECONDS) for actor in self._actors]
+        if len({identity.digest for _, identity in loaded}) > 1:
+            raise LoadError(
+                "The replicas have loaded different files or commits of the model. Give every node the same "
+                "files, and start again."
+            )
+        self._originals = dict(loaded)
         return [actor.latest for actor in self._actors]
 
     def poll(self) -> dict[int, Heartbeat]:
         """Replace the failed replicas, and return the loaded ones' new heartbeats by replica number.
 
-        Call this every HEARTBEAT_SECONDS. Raises SchedulerGone if the Ray cluster is lost.
+        Call this every HEARTBEAT_SECONDS. Raises SchedulerGone if the Ray cluster is lost, or if the model's
+        files have changed and no replica is left that has the old ones in memory.
         """
         heartbeats = {}
         for number, actor in enumerate(self._actors):
@@ -108,11 +122,16 @@ class Supervisor:
                 # Ray ends every actor of a process whose node has died, and starts no more for it.
                 if self._own_node not in nodes():
                     raise SchedulerGone(f"The Ray cluster is lost. {failure}")
+                if failure.startswith(CHANGED):
+                    self._outdated.add(number)
+                    if len(self._outdated) == len(self._actors):
+                        raise SchedulerGone(failure)
                 log.warning("Replica %d has failed, and another is starting. %s", number, failure)
                 ray.kill(actor.handle)
                 self._actors[number] = self._start_actor(0 if actor.latest.url else RETRY_SECONDS)
             elif (heartbeat := actor.poll()) and heartbeat.url:
                 heartbeats[number] = heartbeat
+                self._outdated.discard(number)
         return heartbeats
 
     def stop(self) -> None:
@@ -121,7 +140,7 @@ class Supervisor:
         concurrent.futures.wait(stopping, STOP_SECONDS)
 
     def _start_actor(self, delay_seconds: float) -> Actor:
-        return Actor(self._actor_class.remote(), self._model, self._options, delay_seconds)
+        return Actor(self._actor_class.remote(), self._model, self._options, self._originals, delay_seconds)
 
 
 @contextlib.contextmanager

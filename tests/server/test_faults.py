@@ -11,6 +11,9 @@ from pathlib import Path
 import openai
 import pytest
 
+from radixserve.models.identity import identify
+from radixserve.server.options import ServerOptions
+from radixserve.server.startup import system_fingerprint
 from tests.server import faulty
 from tests.servers import running, serving, wait_for
 
@@ -21,7 +24,10 @@ def serve(model, *flags, **how):
 
 @pytest.fixture(scope="module")
 def server(scripted):
-    with serve(scripted, "--max-restarts", 100, "--watchdog-timeout", 12, "--drain-timeout", 4) as started:
+    flags = "--max-restarts", 100, "--watchdog-timeout", 12, "--drain-timeout", 4
+    # /health reports a frozen scheduler after 3 seconds. This replaces it soon after, and not after 10.
+    sooner = "from radixserve.server import scheduler_process; scheduler_process.FROZEN_SECONDS = 4.5"
+    with serve(scripted, *flags, prelude=sooner) as started:
         yield started
 
 
@@ -41,6 +47,22 @@ def whole(server, prompt, length=5):
     return reply["choices"][0]["text"] if status == 200 else (status, reply["error"]["message"])
 
 
+def open_endless_requests(server):
+    """Start a stream and a whole answer. Gives a function that checks that both have failed for a cause."""
+    running_before, pool = server.metrics()['requests{state="running"}'], ThreadPoolExecutor(1)
+    unstreamed = pool.submit(whole, server, "c", 10**5)
+    wait_for(lambda: server.metrics()['requests{state="running"}'] > running_before)
+    finish = stream(server, "b", 10**5)
+
+    def fail(cause):
+        with pool, pytest.raises(openai.APIError, match=cause):
+            finish()
+        status, message = unstreamed.result()
+        assert status == 503 and cause in message
+
+    return fail
+
+
 def health(server):
     return server.send("/health")[0]
 
@@ -49,17 +71,30 @@ def health(server):
 def test_a_dead_or_frozen_scheduler_is_a_pause(server, signum, cause):
     before, restarts = server.scheduler_pid, server.metrics()["restarts_total"]
     with ThreadPoolExecutor(2) as pool:
-        unstreamed = pool.submit(whole, server, "whole", 300)
-        finish = stream(server, "streamed", 300)
+        unstreamed = pool.submit(whole, server, "whole", 150)
+        finish = stream(server, "streamed", 150)
         os.kill(before, signum)
         status, reply = wait_for(lambda: (said := server.send("/health"))[0] != 200 and said, seconds=10)
         assert status == 503 and cause in reply["error"]["message"]
         newcomer = pool.submit(whole, server, "late")
         finish()
-        assert unstreamed.result() == faulty.answer("whole", 300)
+        assert unstreamed.result() == faulty.answer("whole", 150)
         assert newcomer.result() == faulty.answer("late", 5)
     assert health(server) == 200 and not running(before)
     assert server.metrics()["restarts_total"] == restarts + 1
+
+
+def test_every_reply_has_the_models_fingerprint_even_after_restarts(server, scripted):
+    asked, chat = {"model": "", "max_tokens": 3}, {"messages": [{"role": "user", "content": "a"}]}
+    replies = []
+    for route, prompt in (
+        (server.client.completions, {"prompt": "a"}),
+        (server.client.chat.completions, chat),
+    ):
+        replies.append(route.create(**asked, **prompt))
+        replies += route.create(**asked, **prompt, stream=True, stream_options={"include_usage": True})
+    expected = system_fingerprint(identify(str(scripted)), ServerOptions())
+    assert {reply.system_fingerprint for reply in replies} == {expected}
 
 
 def test_a_long_step_is_not_taken_for_a_fault(server):
@@ -75,7 +110,7 @@ def test_a_long_step_is_not_taken_for_a_fault(server):
 
 @pytest.mark.parametrize("poison", [faulty.CRASH, faulty.RAISE])
 def test_a_request_that_keeps_killing_the_scheduler_fails_alone(server, poison):
-    streams = [stream(server, "bystander" * i, 400) for i in (1, 2, 3)]
+    streams = [stream(server, "bystander" * i, 200) for i in (1, 2, 3)]
     restarts = server.metrics()["restarts_total"]
     with pytest.raises(openai.InternalServerError, match="3 times") as failure:
         server.client.with_options(max_retries=2).completions.create(model="", prompt=f"secret {poison}")
@@ -101,7 +136,9 @@ def test_a_hung_step_ends_at_the_watchdog_and_restarts_run_out(scripted, tmp_pat
 
 def test_a_restart_that_never_ends_counts_as_failed(scripted, tmp_path):
     model = shutil.copytree(scripted, tmp_path / "model")
-    with serve(model, "--watchdog-timeout", 1, "--max-restarts", 1) as server:
+    # The reload gets --watchdog-timeout, however long the first load took.
+    sooner = "from radixserve.server import link; link.RELOAD_FACTOR = 0"
+    with serve(model, "--watchdog-timeout", 1, "--max-restarts", 1, prelude=sooner) as server:
         (model / faulty.DELAY).touch()
         status, message = whole(server, faulty.CRASH)
         assert status == 503 and "Loading the model again took over" in message
@@ -112,16 +149,19 @@ def test_ctrl_c_does_not_drain_and_a_killed_server_leaves_nothing_in_its_way(scr
     env = os.environ | {"TMPDIR": str(tmp_path)}
     with serve(scripted, env=env) as server, ThreadPoolExecutor(1) as pool:
         scheduler = server.scheduler_pid
+        assert health(server) == 200
         pool.submit(whole, server, faulty.GRAB)
         wait_for(lambda: "nanosleep" in Path(f"/proc/{scheduler}/wchan").read_text() or health(server) != 200)
         server.process.kill()
+        assert server.process.wait(30) == -9
         wait_for(lambda: not running(scheduler), seconds=10)
+        assert "Traceback" not in server.log.read_text()
     assert not list(tmp_path.glob("radixserve-*"))
     with serve(scripted, "--drain-timeout", 1000, port=server.port) as server:
-        scheduler, endless = server.scheduler_pid, stream(server, "b", 10**5)
+        scheduler, fail = server.scheduler_pid, open_endless_requests(server)
+        assert health(server) == 200
         server.process.send_signal(signal.SIGINT)
-        with pytest.raises(openai.APIError, match="shutting down"):
-            endless()
+        fail("shutting down")
         assert server.process.wait(30) == 130 and not running(scheduler)
         assert "Traceback" not in server.log.read_text()
 
@@ -129,8 +169,9 @@ def test_ctrl_c_does_not_drain_and_a_killed_server_leaves_nothing_in_its_way(scr
 def test_sigterm_refuses_new_work_and_lets_requests_finish_until_the_deadline(server):
     """This ends the shared server, so it must be the last test of the file."""
     earlier = len(server.log.read_text())
-    scheduler, streams = server.scheduler_pid, [stream(server, "a" * i, 100) for i in (1, 2, 3)]
-    endless = stream(server, "b", 10**5)
+    scheduler, fail = server.scheduler_pid, open_endless_requests(server)
+    assert health(server) == 200
+    streams = [stream(server, "a" * i, 100) for i in (1, 2, 3)]
     unfinished = socket.create_connection(("127.0.0.1", server.port))
     unfinished.sendall(b"POST /generate HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\n{")
     server.process.terminate()
@@ -142,8 +183,7 @@ def test_sigterm_refuses_new_work_and_lets_requests_finish_until_the_deadline(se
     wait_for(refuses)
     for finish in streams:
         finish()
-    with pytest.raises(openai.APIError, match="shutting down"):
-        endless()
+    fail("shutting down")
     assert server.process.wait(30) == 0 and not running(scheduler)
     assert "Traceback" not in server.log.read_text()[earlier:]
     unfinished.close()

@@ -44,34 +44,12 @@ def test_smollm_answers_by_hub_id_and_reuses_the_conversation():
             assert list(pool.map(story, range(8)))[3] == story(3)
 
 
-def serve_with_sglangs_flags(model, *flags):
-    sglangs = "--disable-radix-cache", "--enable-metrics", "--tp-size", 1, "--chunked-prefill-size", -1
-    return serving("--model-path", model, *sglangs, *flags)
-
-
-def test_a_killed_server_leaves_no_scheduler_behind(scripted):
-    with serve_with_sglangs_flags(scripted) as server:
-        scheduler = server.scheduler_pid
-        assert server.send("/health")[0] == 200
-        server.process.kill()
-        assert server.process.wait(30) == -9
-        wait_for(lambda: not running(scheduler), seconds=10)
-        assert "Traceback" not in server.log.read_text()
-
-
-@pytest.mark.parametrize(
-    ("victim", "signum", "cause", "status"),
-    [
-        ("scheduler", signal.SIGKILL, "ended with signal 9", 1),
-        ("front", signal.SIGTERM, "shutting down", 0),
-        ("front", signal.SIGINT, "shutting down", 130),
-    ],
-)
-def test_an_ending_server_tells_open_requests_why_and_leaves_no_scheduler(
-    scripted, victim, signum, cause, status
-):
-    flags = "--max-restarts", 0, "--drain-timeout", 1
-    with serve_with_sglangs_flags(scripted, *flags) as server, ThreadPoolExecutor(1) as pool:
+def test_with_sglangs_flags_and_no_restarts_a_crash_tells_open_requests_why_and_ends_the_server(scripted):
+    """The other ways for a server to end are in test_faults.py."""
+    flags = "--disable-radix-cache", "--enable-metrics", "--tp-size", 1, "--chunked-prefill-size", -1
+    flags += "--max-restarts", 0, "--drain-timeout", 1
+    cause = "ended with signal 9"
+    with serving("--model-path", scripted, *flags) as server, ThreadPoolExecutor(1) as pool:
         scheduler = server.scheduler_pid
         assert server.send("/health")[0] == 200
         endless = {"model": "m", "prompt": "z", "max_tokens": 10**5, "temperature": 0}
@@ -79,11 +57,11 @@ def test_an_ending_server_tells_open_requests_why_and_leaves_no_scheduler(
         wait_for(lambda: not server.flush())
         stream = server.client.completions.create(stream=True, **endless)
         next(stream)
-        os.kill(scheduler if victim == "scheduler" else server.process.pid, signum)
+        os.kill(scheduler, signal.SIGKILL)
         with pytest.raises(openai.APIError, match=cause):
             list(stream)
         assert whole.result()[0] == 503 and cause in whole.result()[1]["error"]["message"]
-        assert server.process.wait(30) == status
+        assert server.process.wait(30) == 1
         wait_for(lambda: not running(scheduler), seconds=10)
         assert "Traceback" not in server.log.read_text()
 

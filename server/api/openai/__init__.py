@@ -26,13 +26,13 @@ def add_routes(app: FastAPI, service: Service) -> None:
     @app.post("/v1/completions")
     async def completions(body: CompletionBody) -> Response:
         params = service.params(**body.params())
-        return await service.complete(body.prompt, params, CompletionWriter(body, service.model))
+        writer = CompletionWriter(body, service.model, service.system_fingerprint)
+        return await service.complete(body.prompt, params, writer)
 
     @app.post("/v1/chat/completions")
     async def chat_completions(body: ChatBody) -> Response:
-        return await service.chat(
-            body.chat(), service.params(**body.params()), ChatWriter(body, service.model)
-        )
+        writer = ChatWriter(body, service.model, service.system_fingerprint)
+        return await service.chat(body.chat(), service.params(**body.params()), writer)
 
     @app.get("/v1/models")
     async def models() -> Response:

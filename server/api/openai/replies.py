@@ -15,7 +15,7 @@ class ChoicesWriter(Writer):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, body: Body, model: str) -> None:
+    def __init__(self, body: Body, model: str, system_fingerprint: str) -> None:
         super().__init__(body.stream)
         self._n, self._options = body.n, body.stream_options
         self._head = {
@@ -23,6 +23,7 @@ class ChoicesWriter(Writer):
             "object": self.chunk_object if body.stream else self.whole_object,
             "created": int(time.time()),
             "model": model,
+            "system_fingerprint": system_fingerprint,
             **({"usage": None} if self._options.include_usage else {}),
         }
         # The usage counts each prompt once, though it has n answers. This has the latest part of each
@@ -97,8 +98,8 @@ class CompletionWriter(ChoicesWriter):
 class ChatWriter(ChoicesWriter):
     id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, body: Body, model: str) -> None:
-        super().__init__(body, model)
+    def __init__(self, body: Body, model: str, system_fingerprint: str) -> None:
+        super().__init__(body, model, system_fingerprint)
         self._calls: dict[int, int] = {}  # the number of tool calls so far, for each choice that has begun
 
     def events(self, part: Completion) -> list[Json]:

@@ -1,5 +1,6 @@
 """Replacing replicas, with stand-ins for Ray's actors, and what we assume of Ray. No cluster starts."""
 
+import shutil
 import signal
 import sys
 from concurrent.futures import Future
@@ -9,12 +10,15 @@ from types import SimpleNamespace
 import pytest
 
 from radixserve.errors import LoadError
+from radixserve.models.identity import CHANGED, ModelChanged, identify
 from radixserve.server.cluster.heartbeat import HEARTBEAT_SECONDS, Heartbeat
 from radixserve.server.link import SchedulerGone
 from radixserve.server.options import ServerOptions
+from tests.models.test_identity import retrain
 
 ray_runtime = pytest.importorskip("radixserve.server.cluster.ray_runtime", reason="needs the cluster extra")
 module = pytest.importorskip("radixserve.server.cluster.supervisor")
+replica = pytest.importorskip("radixserve.server.cluster.replica")
 
 
 class Method:
@@ -28,6 +32,11 @@ class Method:
 class Handle:
     def __init__(self):
         self.run, self.heartbeat, self.killed = Method(), Method(), False
+
+    def load(self, node, identity):
+        (done := Future()).set_result((node, identity))
+        self.loaded = SimpleNamespace(remote=lambda: SimpleNamespace(future=lambda: done))
+        self.beat()
 
     def beat(self, url="http://replica"):
         self.heartbeat.call.set_result(heartbeat := Heartbeat(str(id(self)), 1, url))
@@ -94,6 +103,41 @@ def test_a_hung_replica_is_replaced_but_not_one_that_waits_for_a_node(ray, super
     assert not hung.killed
     supervisor.poll()
     assert hung.killed and not unplaced.killed
+
+
+def test_a_replacement_loads_only_the_first_replicas_model(ray, supervisor, tiny, tmp_path):
+    model, copy = (str(shutil.copytree(tiny(), tmp_path / name)) for name in ("model", "copy"))
+    for handle in ray.handles:
+        handle.load("here", first := replica.same_model(model, "here", handle.run.arguments[2]))
+    supervisor.wait_until_ready()
+    ray.handles[0].run.call.set_exception(RuntimeError("The actor died."))
+    supervisor.poll()
+    originals = ray.handles[2].run.arguments[2]
+    for node, folder in (("here", model), ("elsewhere", copy)):
+        assert replica.same_model(folder, node, originals).digest == first.digest
+        retrain(folder)
+        with pytest.raises(ModelChanged):
+            replica.same_model(folder, node, originals)
+
+
+def test_replicas_that_start_with_different_models_are_refused(ray, supervisor, tiny):
+    for handle, family in zip(ray.handles, ["llama3", "qwen3"], strict=True):
+        handle.load(family, identify(str(tiny(family))))
+    with pytest.raises(LoadError, match="different files or commits"):
+        supervisor.wait_until_ready()
+
+
+def test_changed_files_end_the_server_only_with_the_last_replica_that_has_the_old_model(ray, supervisor):
+    ray.handles[0].run.call.set_result(CHANGED)
+    supervisor.poll()
+    ray.handles[2].beat()  # The old files are back.
+    supervisor.poll()
+    for handle in (1, 3):
+        ray.handles[handle].run.call.set_result(CHANGED)
+        supervisor.poll()
+    ray.handles[2].run.call.set_result(CHANGED)
+    with pytest.raises(SchedulerGone, match=CHANGED):
+        supervisor.poll()
 
 
 def test_losing_the_gateways_own_node_ends_the_server(ray, supervisor):

@@ -1,0 +1,68 @@
+"""The Hugging Face hub, and its cache on this machine. Imports no torch."""
+
+import threading
+from concurrent.futures import Future
+from pathlib import Path
+
+from huggingface_hub import ModelInfo, constants, model_info, snapshot_download
+
+from radixserve.errors import LoadError, load_errors
+
+ANSWER_SECONDS = 5  # how long the hub has to answer, when we can start without it
+
+
+def download(model: str, patterns: list[str], commit: str | None) -> Path:
+    """Download a commit's matching files, however long that takes. The default commit is the latest."""
+    with load_errors(f"{model} is not a folder, and the hub did not give it"):
+        return Path(
+            snapshot_download(model, revision=commit, allow_patterns=patterns, ignore_patterns=["*/*"])
+        )
+
+
+def latest_commit(model: str) -> tuple[str | None, list[str]]:
+    """Return the latest commit and the names of its files, or raise LoadError within ANSWER_SECONDS.
+
+    The HTTP client's timeout covers neither a DNS lookup nor a reply that trickles, so a thread makes the
+    call. It is a daemon thread, because an executor's thread would keep the process from exiting.
+    """
+    answer: Future[ModelInfo] = Future()
+
+    def ask() -> None:
+        try:
+            answer.set_result(model_info(model, timeout=2 * ANSWER_SECONDS))
+        except Exception as error:
+            answer.set_exception(error)
+
+    (thread := threading.Thread(target=ask, daemon=True)).start()
+    thread.join(ANSWER_SECONDS)
+    if not answer.done():
+        raise LoadError(f"The hub did not answer in {ANSWER_SECONDS} seconds.")
+    with load_errors("The hub could not be asked for the latest commit"):
+        info = answer.result()
+    return info.sha, [file.rfilename for file in info.siblings or ()]
+
+
+def snapshots(model: str, commit: str | None) -> list[Path]:
+    """The cache's folders for `commit`, or else for the main branch, the best first. They may be incomplete.
+
+    The hub's client moves the branch before it downloads a commit. After an interrupted update, the complete
+    snapshot is therefore one that no branch names.
+    """
+    repository = Path(constants.HF_HUB_CACHE, _cache_name(model)).expanduser().resolve()
+    folders = {folder.name: folder for folder in repository.glob("snapshots/*")}
+    if commit:
+        return [folders[commit]] if commit in folders else []
+    refs = {file: file.read_text() for file in repository.glob("refs/**/*") if file.is_file()}
+    if not (main := refs.get(repository / "refs/main")):
+        return []
+    usable = [folder for name, folder in folders.items() if name == main or name not in refs.values()]
+    return sorted(usable, key=lambda folder: (folder.name == main, folder.stat().st_mtime), reverse=True)
+
+
+def commit_of(model: str, folder: Path) -> str | None:
+    """The commit that `folder` holds, or None if `model` was given as a folder and not as a hub id."""
+    return folder.name if folder.parent.parent.name == _cache_name(model) else None
+
+
+def _cache_name(model: str) -> str:
+    return f"models--{model.replace('/', '--')}"

@@ -1,0 +1,86 @@
+"""Records which files a model was loaded from, so that a later load can be held to the same ones."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import xxhash
+
+from radixserve.errors import LoadError, load_errors
+from radixserve.models.files import WEIGHTS_INDEX, fetch_metadata, tokenizer_files, weight_names
+from radixserve.models.hub import commit_of
+
+# Hashing all weights would take as long as loading them. We hash this many evenly spaced blocks instead,
+# which any training changes. The shards share the blocks, but each gets a minimum.
+BLOCKS, MIN_BLOCKS, BLOCK_BYTES = 1024, 16, 4096
+CHANGED = "The model's files have changed since the start"
+
+
+class ModelChanged(LoadError):
+    """The model's files are no longer those that the server started with."""
+
+
+@dataclass(frozen=True)
+class Identity:
+    """A model's files at one moment. Only the files that decide answers count, and not a trainer's state."""
+
+    folder: Path
+    commit: str | None  # of a hub model
+    metadata: dict[str, str]  # the digests of the configs and the tokenizer's files, by name
+    weights: dict[str, str]  # the sampled digests of the weights' files; empty for a hub model
+    modified: dict[str, int]  # the same files' modification times, which show an edit between the samples
+
+    @property
+    def digest(self) -> str:
+        """Names the model. A copy of the model, on any machine, has the same digest."""
+        return self.commit or xxhash.xxh3_128_hexdigest(repr([self.metadata, self.weights]).encode())
+
+    def check(self) -> None:
+        """Raise ModelChanged if the folder no longer has these files, or LoadError if it cannot be read."""
+        then, now = _states(self), _states(_read(self.folder, self.commit, list(self.weights)))
+        # Another program may download more of a commit's files. A new file in a folder is a change.
+        names = then if self.commit else then | now
+        if changed := sorted(name for name in names if then.get(name) != now.get(name)):
+            listed = ", ".join(changed[:3]) + (f" and {len(changed) - 3} more" if len(changed) > 3 else "")
+            raise ModelChanged(f"{CHANGED}: {listed}. Start again to load the new ones.")
+
+
+def identify(model: str, commit: str | None = None) -> Identity:
+    """Find a model as `fetch_metadata` does, and record its files. Call this before anything reads them."""
+    folder = fetch_metadata(model, commit)
+    commit = commit_of(model, folder)
+    # A hub model's weights may not be downloaded yet, and the commit decides them.
+    return _read(folder, commit, [] if commit else weight_names(folder))
+
+
+def sample_weights(files: Sequence[Path]) -> list[str]:
+    """A digest of each file's size, and of a sample of its bytes."""
+    return [_sample(file, max(BLOCKS // len(files), MIN_BLOCKS)) for file in files]
+
+
+def _states(identity: Identity) -> dict[str, tuple[str, int | None]]:
+    digests = identity.metadata | identity.weights
+    return {name: (digest, identity.modified.get(name)) for name, digest in digests.items()}
+
+
+def _read(folder: Path, commit: str | None, shards: list[str]) -> Identity:
+    with load_errors(f"Cannot read the model in {folder}"):
+        configs = [folder / "generation_config.json", folder / WEIGHTS_INDEX]
+        metadata = {
+            str(file.relative_to(folder)): xxhash.xxh3_128_hexdigest(file.read_bytes())
+            for file in [*tokenizer_files(folder), *filter(Path.is_file, configs)]
+        }
+        shards = [name for name in shards if (folder / name).is_file()]
+        modified = {name: (folder / name).stat().st_mtime_ns for name in shards}
+        weights = dict(zip(shards, sample_weights([folder / name for name in shards]), strict=True))
+    return Identity(folder, commit, metadata, weights, modified)
+
+
+def _sample(file: Path, blocks: int) -> str:
+    with load_errors(f"Cannot read {file}"), file.open("rb", buffering=0) as content:
+        size = os.fstat(content.fileno()).st_size
+        digest = xxhash.xxh3_128(seed=size)
+        for offset in range(0, size, max(size // blocks, BLOCK_BYTES)):
+            digest.update(os.pread(content.fileno(), BLOCK_BYTES, offset))
+    return digest.hexdigest()
