@@ -71,6 +71,16 @@ def _heartbeat(counters: "memoryview[int]") -> None:
         counters[vitals.HEARTBEATS] += 1
 
 
+def _import_start() -> Start:
+    """Import the real scheduler, and with it torch. That takes seconds, which a stand-in need not spend."""
+    gc.disable()  # Garbage collection would take a fifth of that time.
+    from radixserve.scheduler.startup import start_scheduler
+
+    gc.freeze()
+    gc.enable()
+    return start_scheduler
+
+
 def main(start: Start | None = None) -> None:
     """Run the scheduler process. A benchmark may pass its own function to `start` the scheduler."""
     launch = json.decode(sys.stdin.buffer.readline(), type=Launch)
@@ -80,13 +90,9 @@ def main(start: Start | None = None) -> None:
     configure_logging()
     never_block(socket := zmq.Context().socket(zmq.PAIR))
     socket.connect(launch.address)
-    gc.disable()  # Garbage collection would take a fifth of the time of the imports below.
-    from radixserve.scheduler.startup import start_scheduler  # This imports torch, unlike the module.
-
-    gc.freeze()
-    gc.enable()
+    start = start or _import_start()
     try:
-        scheduler, ready = (start or start_scheduler)(launch.model, Path(launch.folder), launch.options)
+        scheduler, ready = start(launch.model, Path(launch.folder), launch.options)
     except LoadError as error:
         socket.send(msgpack.encode(Failed(str(error))))
         threading.Event().wait()  # The front end reads the message, and then ends this process.

@@ -28,6 +28,7 @@ def hub(folder, tmp_path, monkeypatch):
         # huggingface_hub has read HF_ENDPOINT and its other variables at import.
         monkeypatch.setattr(constants, "ENDPOINT", hub.url)
         monkeypatch.setattr(hf_api.api, "endpoint", hub.url)
+        monkeypatch.setattr("transformers.utils.hub._hf_api", None)  # It keeps a client, with its endpoint.
         template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
@@ -82,7 +83,7 @@ def test_a_current_snapshot_costs_one_request_and_gets_only_files_that_matter(hu
 def test_a_first_download_waits_for_a_slow_hub_and_reports_a_broken_one(hub, monkeypatch):
     monkeypatch.setattr(client, "ANSWER_SECONDS", 0.01)
     hub.fault = 404
-    with pytest.raises(LoadError, match="the hub did not give it: 404"):
+    with pytest.raises(LoadError, match="the hub did not give it: .*404 Not Found"):
         download()
     hub.fault, hub.delay = None, 0.05
     assert download().name == hub.main
