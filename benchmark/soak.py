@@ -141,7 +141,8 @@ def soak(model: object, flags: list[object], seconds: float, seed: int) -> Soak:
     with tempfile.TemporaryDirectory() as scratch:
         copy, mount = shutil.copytree(original, Path(scratch, "model")), Path(scratch, "volume")
         mount.mkdir()
-        within = [] if "--disable-radix-cache" in flags else files.with_small_volume(mount)
+        untiered = "--disable-radix-cache" in flags or "--tp-size" in flags  # These flags rule out a tier.
+        within = [] if untiered else files.with_small_volume(mount)
         tier = ["--cache-dir", mount / "cache"] if within else []
         with serving("serve", copy, *FLAGS, *tier, *flags, within=within) as server:
             # Only the server has the volume mounted, so we reach it through the server's root.

@@ -83,7 +83,7 @@ def test_a_current_snapshot_costs_one_request_and_gets_only_files_that_matter(hu
 def test_a_first_download_waits_for_a_slow_hub_and_reports_a_broken_one(hub, monkeypatch):
     monkeypatch.setattr(client, "ANSWER_SECONDS", 0.01)
     hub.fault = 404
-    with pytest.raises(LoadError, match="the hub did not give it: .*404 Not Found"):
+    with pytest.raises(LoadError, match=r"the hub did not give it: .*404 Not Found"):
         download()
     hub.fault, hub.delay = None, 0.05
     assert download().name == hub.main
