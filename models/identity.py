@@ -71,10 +71,11 @@ def _read(folder: Path, commit: str | None, shards: list[str]) -> Identity:
             str(file.relative_to(folder)): xxhash.xxh3_128_hexdigest(file.read_bytes())
             for file in [*tokenizer_files(folder), *filter(Path.is_file, configs)]
         }
-        shards = [name for name in shards if (folder / name).is_file()]
-        modified = {name: (folder / name).stat().st_mtime_ns for name in shards}
-        weights = dict(zip(shards, sample_weights([folder / name for name in shards]), strict=True))
-    return Identity(folder, commit, metadata, weights, modified)
+        present = [name for name in shards if (folder / name).is_file()]
+        modified = {name: (folder / name).stat().st_mtime_ns for name in present}
+        digests = dict(zip(present, sample_weights([folder / name for name in present]), strict=True))
+    # A missing file is listed too, since it may arrive before the load reaches it.
+    return Identity(folder, commit, metadata, {name: digests.get(name, "") for name in shards}, modified)
 
 
 def _sample(file: Path, blocks: int) -> str:

@@ -57,6 +57,14 @@ def test_a_changed_file_is_named_and_changes_the_digest(folder, name, change):
     assert identify(str(folder)).digest != first.digest
 
 
+def test_weights_that_arrive_after_the_start_are_a_change(folder):
+    partial = (folder / "model.safetensors").rename(folder / "partial")
+    first = identify(str(folder))
+    partial.rename(folder / "model.safetensors")
+    with pytest.raises(ModelChanged):
+        first.check()
+
+
 def test_every_shard_counts(tmp_path):
     checkpoints.save(checkpoints.random_model("qwen3"), tmp_path, max_shard_size="100KB")
     for shard in tmp_path.glob("*.safetensors"):
