@@ -12,7 +12,9 @@ from radixserve.server.text.chat import Chat, Tool
 from radixserve.server.text.formats.answer import AnswerFormat
 from radixserve.server.text.grammar.arguments import Arguments
 from radixserve.server.text.grammar.gbnf import to_lark
-from radixserve.server.text.grammar.lark import Lark, pattern
+from radixserve.server.text.grammar.lark import Lark, intersection, pattern
+from radixserve.server.text.grammar.patterns.convert import Patterns
+from radixserve.server.text.grammar.probes import rule_compiles
 from radixserve.server.text.grammar.schema import FREE_SPACING, Schema
 from radixserve.server.text.params import SamplingParams
 
@@ -34,7 +36,7 @@ class GrammarBuilder:
         """Return the grammar for a plain completion, or None if it is unconstrained."""
         if not params.constraint:
             return None
-        return self._build(params.constraint, lambda lark: _constraint_rule(lark, params))
+        return self._build(params.constraint, lambda lark: _constraint_rule(lark, params), Patterns())
 
     def chat(self, chat: Chat, answer_format: AnswerFormat, params: SamplingParams) -> str | None:
         """Return the grammar for the answer to a chat, or None if it is unconstrained.
@@ -67,39 +69,39 @@ class GrammarBuilder:
                 lark, calls.constrained_rule(lark, _constraint_rule(lark, params), tools, many), free=False
             )
 
+        patterns = Patterns()
         try:
-            grammar = self._build(field or "tools", answer)
+            grammar = self._build(field or "tools", answer, patterns)
         except RequestError:
             # If a required or strict tool is at fault, the error names that tool. Any other tool is in the
             # grammar only because the rest are constrained, so its invalid schema is relaxed instead.
-            self._check_tools(chat, [tool for tool in tools if required or tool.strict])
-            tools = [self._relax_if_invalid(tool) for tool in tools]
-            grammar = self._build(field or "tools", answer)
+            self._check_tools(chat, [tool for tool in tools if required or tool.strict], patterns)
+            tools = [self._relax_if_invalid(tool, patterns) for tool in tools]
+            grammar = self._build(field or "tools", answer, patterns)
         # The rule for a bare XML value silently skips keywords that it cannot enforce, so each strict tool is
         # also checked on its own.
-        self._check_tools(chat, [tool for tool in tools if tool.strict])
+        self._check_tools(chat, [tool for tool in tools if tool.strict], patterns)
         return grammar
 
-    def _relax_if_invalid(self, tool: Tool) -> Tool:
+    def _relax_if_invalid(self, tool: Tool, patterns: Patterns) -> Tool:
         """Return `tool` if its schema compiles, and otherwise a copy that takes any object."""
         with suppress(RequestError):
-            self._build("tools", functools.partial(_arguments_rule, tool=tool))
+            self._build("tools", functools.partial(_arguments_rule, tool=tool), patterns)
             return tool
         return replace(tool, parameters={"type": "object"})
 
-    def _check_tools(self, chat: Chat, tools: Sequence[Tool]) -> None:
+    def _check_tools(self, chat: Chat, tools: Sequence[Tool], patterns: Patterns) -> None:
         """Raise RequestError for the first of `tools` whose schema does not compile."""
         indexes = {tool.name: i for i, tool in enumerate(chat.tools)}
         for tool in tools:
-            self._build(
-                f"tools.{indexes[tool.name]}.parameters", functools.partial(_arguments_rule, tool=tool)
-            )
+            field = f"tools.{indexes[tool.name]}.parameters"
+            self._build(field, functools.partial(_arguments_rule, tool=tool), patterns)
 
-    def _build(self, field: str, start: Callable[[Lark], str]) -> str:
+    def _build(self, field: str, start: Callable[[Lark], str], patterns: Patterns) -> str:
         """Build and validate the grammar whose start rule `start` returns. An error names `field`."""
         from llguidance import LLMatcher
 
-        lark, problem = Lark(self._tokens), "it is nested too deeply"
+        lark, problem = Lark(self._tokens, patterns), "it is nested too deeply"
         with suppress(RecursionError):
             try:
                 grammar = lark.finish(start(lark))
@@ -121,7 +123,9 @@ def _arguments_rule(lark: Lark, tool: Tool) -> str:
 
 def _constraint_rule(lark: Lark, params: SamplingParams) -> str:
     if params.regex is not None:
-        return lark.terminal(pattern(params.regex))
+        if rule_compiles(native := pattern(params.regex)):
+            return lark.terminal(native)
+        return lark.terminal(intersection(lark.patterns.convert(params.regex, in_schema=False)))
     if params.ebnf is not None:
         return lark.nested(to_lark(params.ebnf))
     assert params.json_schema is not None

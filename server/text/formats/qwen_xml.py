@@ -12,7 +12,7 @@ from radixserve.server.text.formats.reader import Parsing, Reader
 from radixserve.server.text.formats.tagged import CLOSE, OPEN, Tagged
 from radixserve.server.text.formats.values import dump, load
 from radixserve.server.text.grammar.arguments import Arguments, Parameter
-from radixserve.server.text.grammar.lark import ANY_TEXT, Lark, either, pattern, quote, without
+from radixserve.server.text.grammar.lark import Lark, either, intersection, pattern, quote, without
 from radixserve.server.text.grammar.schema import TEMPLATE_SPACING, alternatives, json_type
 
 END_VALUE, END_CALL = "</parameter>", "</function>"
@@ -78,7 +78,7 @@ class QwenXml(Tagged):
     def _call_rule(self, lark: Lark, tool: Tool) -> str:
         arguments = Arguments(tool)
         if arguments.free_form:
-            key, text = lark.terminal(r'"<parameter=" /[^<>\n]+/ ">\n"'), _text_rule(lark, {})
+            key, text = lark.terminal(r'"<parameter=" /[^<>\n]+/ ">\n"'), _text_rule(lark, arguments, {})
             shapes = [f"({key} {text})*"]
         else:
             shapes = [
@@ -123,7 +123,7 @@ def _parameter_rule(lark: Lark, arguments: Arguments, parameter: Parameter) -> s
     choices, end = arguments.alternatives(parameter.schema), f"\n{END_VALUE}\n"
     # Text is a terminal. Any value that could be mistaken for text must be a terminal too, so that the lexer
     # considers them together.
-    values = [_text_rule(lark, each) for each in choices if each.get("type") in ("string", None)]
+    values = [_text_rule(lark, arguments, each) for each in choices if each.get("type") in ("string", None)]
     for choice in choices:
         kind = choice.get("type")
         if kind in ("boolean", "null"):
@@ -138,7 +138,7 @@ def _parameter_rule(lark: Lark, arguments: Arguments, parameter: Parameter) -> s
     return lark.rule(f"{head} {either(values)}") + ("" if parameter.required else "?")
 
 
-def _text_rule(lark: Lark, schema: Mapping[str, Any]) -> str:
+def _text_rule(lark: Lark, arguments: Arguments, schema: Mapping[str, Any]) -> str:
     """Match a bare string value that fits `schema`, and its closing tag."""
     limits = [without(END_VALUE, f"\n{END_CALL}")]
     if listed := _enum_values(schema):
@@ -150,12 +150,8 @@ def _text_rule(lark: Lark, schema: Mapping[str, Any]) -> str:
         limits.append(pattern(f"(?s:.{{{low},{'' if high is None else high}}})"))
     if schema.get("format") in _FORMATS:
         limits.append(pattern(_FORMATS[schema["format"]]))
-    if isinstance(regex := schema.get("pattern"), str):
-        # A schema's pattern may match anywhere in the value, but a terminal must match all of it.
-        anchored = regex.endswith("$") and not regex.endswith(r"\$")
-        inner = regex[: -1 if anchored else None].removeprefix("^").replace("$|^", "|")
-        before, after = ("" if each else ANY_TEXT for each in (regex.startswith("^"), anchored))
-        limits.append(f"({before} {pattern(inner, 'dw')} {after})")
+    if regexes := arguments.regexes(lark, schema):
+        limits.append(intersection(regexes))
     end = quote(f"\n{END_VALUE}\n")
     return lark.terminal(f"({' & '.join(limits)}) {end}")
 

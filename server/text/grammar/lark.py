@@ -5,6 +5,8 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from radixserve.server.text.grammar.patterns.convert import Patterns
+
 MAX_GRAMMAR_CHARACTERS = 2**20
 ANY_TEXT = "/(?s:.*)/"
 # Without no_forcing, llguidance looks ahead for as long as only one byte is allowed. In some grammars that
@@ -24,6 +26,11 @@ def pattern(regex: str, ascii_classes: str = "d") -> str:
     return f"/{regex_to_lark(regex, ascii_classes)}/"
 
 
+def intersection(regexes: Iterable[str]) -> str:
+    """Return the body of a terminal that matches a text if all of `regexes` do."""
+    return f"({' & '.join(pattern(regex, '') for regex in regexes)})"
+
+
 def either(choices: Iterable[str]) -> str:
     return f"({' | '.join(choices)})"
 
@@ -40,8 +47,8 @@ class Lark:
     backtracks, so free text and the marker that ends it must be one terminal.
     """
 
-    def __init__(self, tokens: Mapping[str, int]) -> None:
-        self.tokens = tokens
+    def __init__(self, tokens: Mapping[str, int], patterns: Patterns) -> None:
+        self.tokens, self.patterns = tokens, patterns
         self._names: dict[tuple[str, str], str] = {}
         self._nested: list[dict[str, str]] = []
         self._size = 0

@@ -1,4 +1,4 @@
-"""Asks llguidance what it makes of a small piece of a grammar."""
+"""Asks llguidance whether it accepts a piece of a grammar as it is."""
 
 import functools
 import json
@@ -6,13 +6,12 @@ from collections.abc import Mapping
 from typing import Any
 
 
-def compiles(schema: Mapping[str, Any]) -> bool:
-    """Whether llguidance accepts `schema`, which it does only if some value fits."""
-    return _is_valid(f"start: %json {json.dumps(schema)}")
+def schema_compiles(schema: Mapping[str, Any]) -> bool:
+    return rule_compiles(f"%json {json.dumps(schema)}")
 
 
-@functools.lru_cache(maxsize=256)
-def _is_valid(grammar: str) -> bool:
+@functools.lru_cache(maxsize=512)
+def rule_compiles(body: str) -> bool:
     from llguidance import LLMatcher
 
-    return not LLMatcher.validate_grammar(grammar)
+    return not LLMatcher.validate_grammar(f"start: {body}")

@@ -6,7 +6,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
+from radixserve.server.text.grammar import numbers
 from radixserve.server.text.grammar.lark import Lark
+from radixserve.server.text.grammar.patterns.convert import is_native
+from radixserve.server.text.grammar.probes import schema_compiles
 
 MAX_SCHEMA_CHARACTERS = 2**18
 MAX_DEPTH = 48
@@ -14,7 +17,6 @@ MAX_KEYS = 1000  # in one object, because llguidance's time is quadratic in thei
 # llguidance recurses through references. About 1,500 levels overflow its stack, which kills the process.
 MAX_REFERENCE_DEPTH = 600
 MAX_ALTERNATIVES = 256
-MAX_EXACT_INTEGER = 2**53  # llguidance keeps numeric bounds as doubles.
 
 # JSON spaced exactly as chat templates write it, so that the next turn's prompt repeats the generated tokens
 # and hits the cache.
@@ -29,7 +31,6 @@ _COMBINING = ("anyOf", "oneOf", "allOf", "$ref")
 _DROPPED = ("$schema", "$id", "id", "x-guidance", "title", "description", "default", "examples")
 _FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 _LOOKAROUND = re.compile(r"\(\?<?[=!]|\\[1-9bB]")
-_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _ROOT = "#/$defs/root"
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 
@@ -72,28 +73,69 @@ class Schema:
         options = {**spacing, "lenient": not self._strict, "coerce_one_of": True}
         part = self.root if part is None else part
         definitions = {"root": self.root} if '"$ref"' in json.dumps(part) else {}
-        return lark.json({**part, "$defs": definitions, "x-guidance": options})
+        # Only a copy is rewritten, because `alternatives` would merge the allOf lists that rewriting adds.
+        schema = json.loads(json.dumps({**part, "$defs": definitions, "x-guidance": options}))
+        errors = []
+        for node, _ in list(_walk(schema, depth=-1)):
+            try:
+                self._rewrite(lark, node)
+            except ValueError as error:
+                errors.append(error)
+        name = lark.json(schema)
+        # A keyword that cannot be rewritten does no harm where it is never used, as in a spare definition.
+        if errors and not schema_compiles(schema):
+            raise errors[0]
+        return name
+
+    def regexes(self, lark: Lark, node: Mapping[str, Any]) -> list[str]:
+        """Return regexes that a whole string must match all of, to fit the `pattern` of `node`."""
+        if not isinstance(pattern := node.get("pattern"), str):
+            return []
+        optional = not self._strict and _LOOKAROUND.search(pattern)
+        try:
+            regexes = lark.patterns.convert(pattern, in_schema=True)
+        except ValueError:
+            if optional:
+                return []
+            raise
+        lengths = {keyword: node[keyword] for keyword in ("minLength", "maxLength") if keyword in node}
+        if optional and not schema_compiles({"type": "string", "allOf": _anchored(regexes), **lengths}):
+            return []
+        return regexes
 
     def alternatives(self, part: Any) -> list[dict[str, Any]]:
         return alternatives(part, {"$defs": {"root": self.root}})
+
+    def _rewrite(self, lark: Lark, node: dict[str, Any]) -> None:
+        """Replace the patterns and numbers of one node that llguidance does not take as they are."""
+        parts = numbers.rewrite_multiple(node)
+        if isinstance(pattern := node.get("pattern"), str) and not is_native(pattern):
+            parts += _anchored(self.regexes(lark, node))
+            del node["pattern"]
+        if parts and isinstance(node.setdefault("allOf", []), list):
+            node["allOf"] += parts
+        if isinstance(given := node.get("patternProperties"), dict):
+            converted: dict[str, Any] = {}
+            for key, value in given.items():
+                if not is_native(key):
+                    key = f"^(?:{lark.patterns.convert(key, in_schema=True, split=False)[0]})$"
+                converted[key] = {"allOf": [converted[key], value]} if key in converted else value
+            node["patternProperties"] = converted
 
     def _adapt(self, node: dict[str, Any], close: bool) -> None:
         """Rewrite one node in place. With `close`, an object admits only the properties that it names."""
         for keyword in _DROPPED:
             node.pop(keyword, None)
         for keyword, value in list(node.items()):
-            # Schema generators write null for a keyword that they omit, and a type's whole range as its
-            # bounds.
-            unbounded = (
-                keyword in _BOUNDS and isinstance(value, int | float) and abs(value) > MAX_EXACT_INTEGER
-            )
-            if unbounded or (value is None and keyword not in ("const", "$ref")):
+            # Schema generators write null for a keyword that they omit.
+            if value is None and keyword not in ("const", "$ref"):
                 del node[keyword]
+        numbers.adapt_limits(node)
         if "$ref" in node:
             node["$ref"] = _ROOT + node["$ref"][1:]
         if node.get("format") not in _FORMATS:
             node.pop("format", None)
-        if _LOOKAROUND.search(str(node.get("pattern"))) and ("format" in node or not self._strict):
+        if _LOOKAROUND.search(str(node.get("pattern"))) and "format" in node:
             del node["pattern"]
         if node.get("propertyNames") == {"type": "string"}:
             del node["propertyNames"]
@@ -138,6 +180,10 @@ def alternatives(schema: Any, root: Any) -> list[dict[str, Any]]:
 
 def json_type(value: Any) -> str:
     return _TYPES.get(type(value), "null")
+
+
+def _anchored(regexes: list[str]) -> list[dict[str, Any]]:
+    return [{"pattern": f"^(?:{regex})$"} for regex in regexes]
 
 
 def _follow(ref: str, root: Any) -> Any:

@@ -34,20 +34,30 @@ class Thread(NamedTuple):
 Past = tuple[frozenset[Thread], ...]
 # A symbol stands for all the characters that are in exactly these classes. None is the end of the text.
 Symbol = frozenset[str] | None
+Spans = tuple[tuple[int, int], ...]  # ranges of code points, each without its end
 MATCHED = Thread((ANY_TEXT,))
 FIRST, LAST = 0, 1  # the numbers of two extra states, before the start and after each accepting state
 
 
-class Automaton:
-    """The nondeterministic automaton of one tree. Raises ValueError once it takes over MAX_STEPS."""
+class Budget:
+    """Counts the work on one pattern, because an automaton can grow exponentially."""
 
-    def __init__(self, root: Node) -> None:
-        self._root, self._steps = root, 0
-        nodes = list(_walk(root))
-        self._behinds = list(dict.fromkeys(node for node in nodes if node.kind == "behind"))
-        classes = {node.text for node in nodes if node.kind == "class"}
-        self._spend(sum(CLASS_STEPS // (10 if len(text) <= 2 else 1) for text in classes))
-        self._alphabet = _alphabet(classes)
+    def __init__(self) -> None:
+        self.steps = 0
+
+    def spend(self, steps: int) -> None:
+        self.steps += steps
+        if self.steps > MAX_STEPS:
+            raise ValueError("its look-around, word boundaries or inner anchors are too complex. Use fewer")
+
+
+class Automaton:
+    """The nondeterministic automaton of one tree."""
+
+    def __init__(self, root: Node, budget: Budget) -> None:
+        self._root, self._spend = root, budget.spend
+        self._behinds = list(dict.fromkeys(node for node in _walk(root) if node.kind == "behind"))
+        self._alphabet: dict[frozenset[str], Spans] = {}
         self._outgoing: defaultdict[int, dict[int, Node]] = defaultdict(dict)
         self._incoming: defaultdict[int, dict[int, Node]] = defaultdict(dict)
         # Nodes compare by identity, so equal repeats must be one object.
@@ -57,6 +67,9 @@ class Automaton:
 
     def without_lookaround(self) -> Node:
         """Build the automaton, and then remove its states one by one until a single edge is left."""
+        classes = {node.text for node in _walk(self._root) if node.kind == "class"}
+        self._spend(sum(CLASS_STEPS // (10 if len(text) <= 2 else 1) for text in classes))
+        self._alphabet = _alphabet(classes)
         past = tuple(frozenset([Thread((ANY_TEXT, *node.children))]) for node in self._behinds)
         states = [(Thread(self._root.items), past)]
         numbers = {states[0]: LAST + 1}
@@ -71,7 +84,9 @@ class Automaton:
         while sizes:
             self._spend(len(sizes) // 50)
             del sizes[number := min(sizes, key=sizes.__getitem__)]
-            sizes.update({each: self._size_of_removal(each) for each in self._remove(number) if each in sizes})
+            sizes.update(
+                {each: self._size_of_removal(each) for each in self._remove(number) if each in sizes}
+            )
         return self._outgoing[FIRST].get(LAST, choice([]))
 
     def _edges(self, thread: Thread, past: Past) -> Iterator[tuple[tuple[Thread, Past] | None, Node]]:
@@ -139,7 +154,9 @@ class Automaton:
             return node.negated, frozenset([Thread((*node.children, ANY_TEXT))])
         # A look-behind matches if one of its threads ends here, and that thread's own lookaheads hold.
         threads = self._expand(past[self._behinds.index(node)], past)
-        return node.negated, frozenset(Thread((ANY_TEXT,), each.conditions) for each in threads if not each.items)
+        return node.negated, frozenset(
+            Thread((ANY_TEXT,), each.conditions) for each in threads if not each.items
+        )
 
     def _link(self, source: int, target: int, label: Node) -> None:
         if target in self._outgoing[source]:
@@ -167,14 +184,6 @@ class Automaton:
         for source, target in itertools.product(before, after):
             self._link(source, target, sequence([before[source], loop, after[target]]))
         return [*before, *after]
-
-    def _spend(self, steps: int) -> None:
-        self._steps += steps
-        if self._steps > MAX_STEPS:
-            raise ValueError("its look-around, word boundaries or inner anchors are too complex")
-
-
-Spans = tuple[tuple[int, int], ...]  # ranges of code points, each without its end
 
 
 def _walk(node: Node) -> Iterator[Node]:

@@ -2,47 +2,72 @@
 
 import functools
 import itertools
+import re
 
-from radixserve.server.text.grammar.patterns.automaton import Automaton
+from radixserve.server.text.grammar.patterns.automaton import MAX_STEPS, Automaton, Budget
 from radixserve.server.text.grammar.patterns.parser import Parser
 from radixserve.server.text.grammar.patterns.tree import ANY_TEXT, EMPTY, END, START, Node, choice, sequence
+from radixserve.server.text.grammar.probes import schema_compiles
 
-MAX_AUTOMATA = 64  # in one request
+MAX_REQUEST_STEPS = 4 * MAX_STEPS
+_PASSWORD_RULE = re.compile(r"(\(\?=[.^][^()]*\)){2}")
+
+
+def is_native(pattern: str) -> bool:
+    """Whether llguidance takes `pattern` in a schema as it is."""
+    # Allowing null keeps the schema valid when the pattern matches no text.
+    return schema_compiles({"type": ["string", "null"], "pattern": pattern})
 
 
 class Patterns:
     """Converts the patterns of one request, and bounds the work that they take together."""
 
     def __init__(self) -> None:
-        self._automata: set[Node] = set()
+        self._converted: dict[tuple[str, bool, bool], list[str] | str] = {}
+        self._steps = 0
 
     def convert(self, pattern: str, in_schema: bool, split: bool = True) -> list[str]:
-        """Return regexes that a text matches all of if it fits `pattern`. Raises ValueError if there are none.
+        """Return regexes that a text matches all of, if it fits `pattern`. Raises ValueError with the cause.
 
-        A pattern `in_schema` may match anywhere in the text, and its \\w is ASCII. Without `split`, the result
-        is one regex.
+        A pattern `in_schema` may match anywhere in the text, and its \\w is ASCII. Without `split`, the
+        result is one regex.
         """
-        regexes = []
-        for node in _parts(pattern, in_schema, split):
-            if node.looks_around and node not in self._automata:
-                if len(self._automata) == MAX_AUTOMATA:
-                    raise ValueError(f"the request has over {MAX_AUTOMATA} distinct uses of look-around")
-                self._automata.add(node)
-            if isinstance(text := _without_lookaround(node) if node.looks_around else node.text, ValueError):
-                raise ValueError(*text.args)
-            regexes.append(text)
-        return regexes
+        key = pattern, in_schema, split
+        if key not in self._converted:
+            if self._steps > MAX_REQUEST_STEPS:
+                raise ValueError("the request has too many patterns with look-around. Use fewer")
+            self._converted[key], steps = _convert(*key)
+            self._steps += steps
+        if isinstance(result := self._converted[key], str):
+            raise ValueError(f"in the pattern {pattern!r:.80}, {result}" if in_schema else result)
+        return result
 
 
 @functools.lru_cache(maxsize=256)
+def _convert(pattern: str, in_schema: bool, split: bool) -> tuple[list[str] | str, int]:
+    """Return the regexes or an error message, and the automata's steps.
+
+    The error is returned so that it is cached too, since an agent sends the same tools on every turn.
+    """
+    budget = Budget()
+    try:
+        parts = _parts(pattern, in_schema, split)
+        nodes = [
+            Automaton(part, budget).without_lookaround() if part.looks_around else part for part in parts
+        ]
+    except ValueError as error:
+        return str(error), budget.steps
+    return [node.text for node in nodes], budget.steps
+
+
 def _parts(pattern: str, in_schema: bool, split: bool) -> list[Node]:
     """Parse `pattern`, and split off the lookaheads at its start, as in a password rule.
 
     llguidance intersects the parts lazily, whereas one automaton would need a state for each combination.
     """
-    root = Parser(pattern, "dw" if in_schema else "d").parse()
+    root = Parser(pattern, "dw" if in_schema else "d", rust=is_native(pattern)).parse()
     # A password rule often lacks its ^. Holding it to the start of the text lets its lookaheads be split off.
-    searches = in_schema and not pattern.startswith(("(?=.*", "(?=^"))
+    searches = in_schema and not (split and _PASSWORD_RULE.match(pattern))
     root = _strip(_strip(root, START, ANY_TEXT if searches else EMPTY), END, ANY_TEXT if in_schema else EMPTY)
     checks = list(itertools.takewhile(lambda item: split and item.zero_width, root.items))
     parts = [sequence(root.items[len(checks) :])]
@@ -65,12 +90,3 @@ def _strip(node: Node, anchor: Node, padding: Node) -> Node:
     else:
         side = [padding, outer]
     return sequence([*side, *rest][::direction])
-
-
-@functools.lru_cache(maxsize=256)
-def _without_lookaround(node: Node) -> str | ValueError:
-    """An error is returned, so that it is cached too: an agent sends the same tools on every turn."""
-    try:
-        return Automaton(node).without_lookaround().text
-    except ValueError as error:
-        return ValueError(*error.args)

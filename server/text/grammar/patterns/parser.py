@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from radixserve.server.text.grammar.patterns import tree
 from radixserve.server.text.grammar.patterns.tree import Node, choice, look, repeat, sequence
-from radixserve.server.text.grammar.probes import compiles
+from radixserve.server.text.grammar.probes import schema_compiles
 
 _HEX = "[0-9a-fA-F]"
 _CHARACTER = (
@@ -62,9 +62,13 @@ class _Group:
 
 
 class Parser:
-    """Parses one pattern. `ascii_classes` names the classes that match only ASCII, such as d for digits."""
+    """Parses one pattern. `ascii_classes` names the classes that match only ASCII, such as d for digits.
 
-    def __init__(self, pattern: str, ascii_classes: str) -> None:
+    With `rust`, syntax that the languages read differently has Rust's meaning.
+    """
+
+    def __init__(self, pattern: str, ascii_classes: str, rust: bool) -> None:
+        self._rust = rust
         self._pattern, self._ascii_classes, self._position = pattern, ascii_classes, 0
         self._groups = [_Group("", 0, set())]
 
@@ -109,6 +113,8 @@ class Parser:
         elif kind == "repeat":
             if not items:
                 raise ValueError(f"nothing to repeat for {text}")
+            if not self._rust and self._pattern.startswith("+", token.end()):
+                raise ValueError(f"unsupported possessive quantifier {text}+")
             items.append(repeat(items.pop(), *_counts(token)))
         elif kind == "anchor":
             items.append(self._anchor(text))
@@ -142,7 +148,9 @@ class Parser:
     def _atom(self, token: re.Match[str]) -> Node:
         text = token[0]
         if text == ".":
-            return tree.ANY if "s" in self._flags else Node("class", r"[^\r\n]" if "R" in self._flags else ".")
+            return (
+                tree.ANY if "s" in self._flags else Node("class", r"[^\r\n]" if "R" in self._flags else ".")
+            )
         if text == "[":
             self._position = token.start()
             return self._rust_class() or self._class()
@@ -167,25 +175,23 @@ class Parser:
         return tree.character_class("".join(members), negated=bool(found[1]))
 
     def _rust_class(self) -> Node | None:
-        """Take a class that nests or combines sets, such as [[:alpha:]] or [a-z&&[^x]], if it is one.
+        """Take a class as Rust reads it, with nested and combined sets such as [a-z&&[^x]].
 
-        JavaScript and Python read those brackets and operators as characters. Their reading stands if the
-        class has only single characters, or if Rust finds it invalid or empty.
+        JavaScript and Python read those brackets and operators as characters. Their reading stands unless the
+        whole pattern is valid in Rust, or the class holds a POSIX class such as [:alpha:].
         """
         from llguidance import regex_to_lark
 
-        if not (found := _RUST_CLASS.match(self._pattern, self._position)):
-            return None
-        inside = re.sub(r"\\.", r"\\", found[0][1:-1].removeprefix("^"))
-        combines = re.search(r".(&&|--|~~).", inside) and re.search(r"\w-\w|\\", inside)
-        if not (("[" in inside or combines) and compiles({"type": "string", "pattern": found[0]})):
+        found = _RUST_CLASS.match(self._pattern, self._position)
+        if not (found and (self._rust or re.search(r".\[:\^?[a-z]+:\]", found[0]))):
             return None
         self._position = found.end()
-        return Node("class", regex_to_lark(found[0], "dws" if "a" in self._flags else self._ascii_classes))
+        text = regex_to_lark(found[0], "dws" if "a" in self._flags else self._ascii_classes)
+        return Node("class", f"(?x:{text})" if "x" in self._flags else text)
 
     def _named_class(self, text: str) -> str:
         letter = text[1].lower()
-        if letter == "p" and not compiles({"type": "string", "pattern": f"{text}?"}):
+        if letter == "p" and not schema_compiles({"type": "string", "pattern": f"{text}?"}):
             raise ValueError(f"unknown Unicode property {text:.40}")
         if letter in ("dws" if "a" in self._flags else self._ascii_classes):
             return tree.character_class(_ASCII_CLASSES[letter], negated=text[1].isupper()).text
