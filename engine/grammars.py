@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 KEPT = 128  # the most compiled grammars to keep
 COMPILERS = 2  # With two threads, one slow grammar does not hold up the others.
+# The lexer's work on one mask. llguidance's default is a tenth of this, too little for a password pattern.
+LEXER_FUEL = 2_000_000
 
 
 class Grammars:
@@ -73,7 +75,7 @@ class Grammars:
             if not self._tokenizer:
                 self._executor = LLExecutor(self._threads) if self._threads > 1 else None
                 self._tokenizer = self._load_tokenizer()
-        limits = LLParserLimits(verbose_errors=False)
+        limits = LLParserLimits(verbose_errors=False, step_lexer_fuel=LEXER_FUEL)
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
         matcher.compute_bitmask()  # The first mask is the slowest, and some grammars fail only here.
         if matcher.is_error():

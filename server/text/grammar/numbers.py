@@ -15,7 +15,8 @@ MAX_COUNT = 2**31
 # llguidance nests a regex for each decimal place of a bound, so a much smaller bound overflows its parser.
 TINY = 1e-40
 MAX_LISTED = 200  # multiples that may be listed one by one
-MAX_STEP_DIGITS = 9
+MAX_STEP_DIGITS = 12  # so that a double still holds each listed multiple exactly
+MAX_NUMERATOR = 20_000  # llguidance's time for a step grows with the step's digits, taken as an integer.
 
 _LOWER, _UPPER = ("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")
 _COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
@@ -46,33 +47,29 @@ def rewrite_multiple(node: dict[str, Any]) -> list[dict[str, Any]]:
     """Remove a `multipleOf` that llguidance gets wrong, and return schemas that enforce it instead."""
     if not _is_number(given := node.get("multipleOf")) or given == 0:
         return []
-    if not 0 < given < math.inf:
-        raise ValueError(f"multipleOf must be a positive number, not {given}")
-    step = _exact(given)
+    step = abs(_exact(given))
     if isinstance(values := [node["const"]] if "const" in node else node.get("enum"), list):
         del node["multipleOf"]
         return [{"enum": [each for each in values if not _is_number(each) or _exact(each) % step == 0]}]
-    if schema_compiles(
-        {"type": "number", **{k: node[k] for k in ("multipleOf", *_LOWER, *_UPPER) if k in node}}
-    ):
+    limits = {keyword: node[keyword] for keyword in ("multipleOf", *_LOWER, *_UPPER) if keyword in node}
+    if _readable_double(step) == abs(given) and schema_compiles({"type": "number", **limits}):
         return []
+    if len(Decimal(repr(given)).normalize().as_tuple().digits) > MAX_STEP_DIGITS or step < TINY:
+        raise ValueError(f"multipleOf {given!r:.40} has too many digits. Round it to {MAX_STEP_DIGITS}")
+    if step > MAX_EXACT_INTEGER:
+        raise ValueError(f"multipleOf must be at most {MAX_EXACT_INTEGER:,}")
+    del node["multipleOf"]
     if node.get("type") == "integer":
         step = Fraction(step.numerator)
     factors, complete = _factors_near_zero(node, step)
-    # Where llguidance cannot read the step itself, it can usually read five times the step.
-    stride, double = next(((k, x) for k in (1, 5, 25, 100) if (x := _readable_double(step * k))), (0, None))
-    if len(Decimal(repr(given)).normalize().as_tuple().digits) > MAX_STEP_DIGITS or not (double or complete):
-        raise ValueError(
-            f"multipleOf {given} has too many digits. Round it to {MAX_STEP_DIGITS - 1}, or use an enum"
-        )
-    del node["multipleOf"]
-    if stride == 1 and not complete:
-        return [{"multipleOf": double}]
-    listed = {"enum": [factor * step.numerator / step.denominator for factor in factors]}
-    others = (
-        {"type": ["null", "boolean", "string", "array", "object"]} if complete else {"multipleOf": double}
-    )
-    return [{"anyOf": [listed, others]}]
+    listed = {"enum": [float(factor * step) for factor in factors]}
+    if not complete and step.numerator <= MAX_NUMERATOR:
+        if double := _readable_double(step):
+            return [{"multipleOf": double}]
+        # No double is read as 0.53, for one. Beyond the listed multiples, a coarser step has to do.
+        if double := _readable_double(step * 5) or _readable_double(step * 25):
+            return [{"anyOf": [listed, {"multipleOf": double}]}]
+    return [{"anyOf": [listed, {"type": ["null", "boolean", "string", "array", "object"]}]}]
 
 
 def _factors_near_zero(node: dict[str, Any], step: Fraction) -> tuple[range, bool]:
@@ -95,7 +92,7 @@ def _readable_double(step: Fraction) -> float | None:
     llguidance multiplies a double by ten until it is whole, which turns 0.07 into 7000000000000001. The double
     next to it may fare better. llguidance then computes remainders in 32 bits.
     """
-    if step >= 2**32:
+    if not TINY < step < 2**32:
         return None
     for double in (float(step), math.nextafter(step, 0), math.nextafter(step, math.inf)):
         digits, scale = double, 1
@@ -112,5 +109,7 @@ def _is_number(value: Any) -> TypeGuard[float]:
 
 
 def _exact(value: float) -> Fraction:
-    """Return the value that the number's shortest digits stand for. Raises ValueError unless it is finite."""
+    """Return the value that the number's shortest digits stand for."""
+    if isinstance(value, float) and not math.isfinite(value):
+        raise ValueError(f"{value} is not a number that JSON allows")
     return Fraction(repr(value))

@@ -91,17 +91,12 @@ class Schema:
         """Return regexes that a whole string must match all of, to fit the `pattern` of `node`."""
         if not isinstance(pattern := node.get("pattern"), str):
             return []
-        optional = not self._strict and _LOOKAROUND.search(pattern)
         try:
-            regexes = lark.patterns.convert(pattern, in_schema=True)
+            return lark.patterns.convert(pattern, in_schema=True)
         except ValueError:
-            if optional:
+            if self._may_ignore(pattern):
                 return []
             raise
-        lengths = {keyword: node[keyword] for keyword in ("minLength", "maxLength") if keyword in node}
-        if optional and not schema_compiles({"type": "string", "allOf": _anchored(regexes), **lengths}):
-            return []
-        return regexes
 
     def alternatives(self, part: Any) -> list[dict[str, Any]]:
         return alternatives(part, {"$defs": {"root": self.root}})
@@ -109,8 +104,8 @@ class Schema:
     def _rewrite(self, lark: Lark, node: dict[str, Any]) -> None:
         """Replace the patterns and numbers of one node that llguidance does not take as they are."""
         parts = numbers.rewrite_multiple(node)
-        if isinstance(pattern := node.get("pattern"), str) and not is_native(pattern):
-            parts += _anchored(self.regexes(lark, node))
+        if isinstance(node.get("pattern"), str) and not is_native(node["pattern"]):
+            parts += self._pattern_schemas(lark, node)
             del node["pattern"]
         if parts and isinstance(node.setdefault("allOf", []), list):
             node["allOf"] += parts
@@ -121,6 +116,21 @@ class Schema:
                     key = f"^(?:{lark.patterns.convert(key, in_schema=True, split=False)[0]})$"
                 converted[key] = {"allOf": [converted[key], value]} if key in converted else value
             node["patternProperties"] = converted
+
+    def _pattern_schemas(self, lark: Lark, node: Mapping[str, Any]) -> list[dict[str, Any]]:
+        """Return schemas that together enforce the `pattern` of `node`."""
+        parts = [{"pattern": f"^(?:{regex})$"} for regex in self.regexes(lark, node)]
+        lengths = {keyword: node[keyword] for keyword in ("minLength", "maxLength") if keyword in node}
+        # llguidance searches for a string that fits all the parts, and gives up early.
+        if not parts or schema_compiles({"type": ["string", "null"], "allOf": parts, **lengths}):
+            return parts
+        if self._may_ignore(node["pattern"]):
+            return []
+        raise ValueError(f"the pattern {node['pattern']!r:.80} is too complex. Lower its limits on length")
+
+    def _may_ignore(self, pattern: str) -> bool:
+        """Whether a pattern that cannot be enforced is ignored, like a keyword that llguidance lacks."""
+        return not self._strict and bool(_LOOKAROUND.search(pattern))
 
     def _adapt(self, node: dict[str, Any], close: bool) -> None:
         """Rewrite one node in place. With `close`, an object admits only the properties that it names."""
@@ -180,10 +190,6 @@ def alternatives(schema: Any, root: Any) -> list[dict[str, Any]]:
 
 def json_type(value: Any) -> str:
     return _TYPES.get(type(value), "null")
-
-
-def _anchored(regexes: list[str]) -> list[dict[str, Any]]:
-    return [{"pattern": f"^(?:{regex})$"} for regex in regexes]
 
 
 def _follow(ref: str, root: Any) -> Any:

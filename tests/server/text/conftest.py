@@ -2,8 +2,9 @@ import functools
 from types import SimpleNamespace
 
 import pytest
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
+from radixserve.engine.grammars import LEXER_FUEL
 from radixserve.scheduler.messages import Output
 from radixserve.server.text.chat import Chat
 from radixserve.server.text.completion import join_parts
@@ -40,8 +41,12 @@ class Front:
         output = Output(0, tokens=self.encode(text), finish="stop")
         return join_parts([self.start(params, **fields).advance(output)])[0]
 
+    def compile(self, grammar):
+        limits = LLParserLimits(step_lexer_fuel=LEXER_FUEL)
+        return LLMatcher(self.vocabulary, grammar, log_level=0, limits=limits)
+
     def matcher(self, params=None, **fields):
-        matcher = LLMatcher(self.vocabulary, self.start(params, **fields).request.grammar, log_level=0)
+        matcher = self.compile(self.start(params, **fields).request.grammar)
         assert not matcher.is_error(), matcher.get_error()
         return matcher
 

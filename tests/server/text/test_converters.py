@@ -7,7 +7,6 @@ import re
 from decimal import Decimal
 
 import pytest
-from llguidance import LLMatcher
 
 from radixserve.errors import RequestError
 from radixserve.server.text.chat import Tool
@@ -23,13 +22,13 @@ def build(**params):
 @pytest.fixture
 def language(front):
     """Turns a constraint into a function that says whether a text fits it."""
-    vocabulary = front("no tools").vocabulary
+    model = front("no tools")
 
     def compile_constraint(**params):
-        start = LLMatcher(vocabulary, build(**params), log_level=0)
+        start = model.compile(build(**params))
 
         def fits(text):
-            matcher, tokens = start.deep_copy(), vocabulary.tokenize_str(text)
+            matcher, tokens = start.deep_copy(), model.vocabulary.tokenize_str(text)
             return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
 
         return fits
@@ -151,7 +150,7 @@ def test_a_gbnf_error_points_into_the_users_text(body, error):
 def draw_pattern(draw, depth):
     """A pattern for Python's re. Its $ would also match before a final newline, so \\Z stands in for it."""
     if not depth:
-        atoms = ["a", "B", r"\ ", r"\12", ".", "[^a]", r"[\w-]", r"\S", r"\N{LATIN SMALL LETTER A}", "[]a]"]
+        atoms = ["a", "B", r"\ ", r"\012", ".", "[^a]", r"[\w-]", r"\S", r"\N{LATIN SMALL LETTER A}", "[]a]"]
         return draw.choice(atoms * 2 + ["^", r"\Z", r"\b", "(?m:^)", "(?m:$)", "(?<=a)", "(?<![aB].)"])
     left, right = draw_pattern(draw, depth - 1), draw_pattern(draw, draw.randrange(depth))
     forms = [
@@ -190,7 +189,7 @@ PASSWORD = r"^(?=.*[a-z])(?=.*[A-Z])(?=.*\d)(?=.*[@$!%*?&])(?!.*\s).{8,64}$"
         (PASSWORD, "owl4Hoot!", "owl4hoot!"),
         (PASSWORD[1:], "owl4Hoot!", "o4H!"),
         (r"^(?!-)[a-z0-9-]{1,63}(?<!-)(\.(?!-)[a-z0-9-]{1,63}(?<!-))*$", "a-b.c", "a-.c"),
-        (r"^(?=.{1,253}$)([a-z]+\.)+[a-z]{2,}$", "a.bc", "a." * 127 + "bc"),
+        (r"^(?=.{1,63}$)([a-z]+\.)+[a-z]{2,}$", "a.bc", "a." * 31 + "bc"),
         (r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$", "-1.5", "-."),
         (r"^(?<year>\d{4})\/(?P<month>\d\d)(?#why)\Z", "2026/01", "2026/1"),
         (r"^\ud83e\udd89\u{1F989}\cJ\0[\b]\<\é$", "🦉🦉\n\0\b<é", "🦉"),
@@ -240,7 +239,7 @@ def test_a_strict_tool_holds_its_arguments_to_converted_patterns_and_steps(front
         (r"(?>a)", "atomic group (?> at position 0"),
         (r"(?=a)a*+", "possessive quantifier *+ at position 6"),
         (r"(a)?(?(1)b)", "conditional group (?( at position 4"),
-        (r"a(?R)", "recursion (?R) at position 1"),
+        (r"a(?1)", "recursion (?1 at position 1"),
         (r"a\q", r"invalid escape \q at position 1"),
         (r"\p{Owl}", r"unknown Unicode property \p{Owl} at position 0"),
         (r"a(b", "unclosed group at position 1"),
@@ -259,6 +258,13 @@ def test_a_pattern_that_cannot_work_is_refused_by_its_construct(front, pattern, 
 def test_a_pattern_that_cannot_work_is_ignored_where_it_is_optional_or_unused(language):
     assert language(json_schema=string(r"(a)\1"))('"b"')
     assert language(json_schema={"type": "null", "$defs": {"spare": string("(")}})("null")
+
+
+def test_a_pattern_that_llguidance_gives_up_on_is_refused_only_when_strict(language, front):
+    schema = string(r"^(?=.{1,253}$)([a-z]+\.)+[a-z]{2,}$")
+    assert language(json_schema=schema)('"a.bc"')
+    with pytest.raises(RequestError, match=r"the pattern '\^\(\?=.* is too complex"):
+        front("qwen").start(tools=[Tool(name="f", parameters={"properties": {"a": schema}}, strict=True)])
 
 
 def test_the_patterns_of_one_request_share_a_bound_on_their_work(front):
@@ -293,6 +299,7 @@ def test_random_steps_match_what_decimal_arithmetic_does(language):
         ({"type": "integer", "multipleOf": 0.53}, "5353", "54"),
         ({"type": "number", "multipleOf": 1e-12}, "0.000000000003", "0.0000000000035"),
         ({"type": "number", "multipleOf": 1e10, "minimum": 0, "maximum": 1e12}, "30000000000", "3000000000"),
+        ({"type": "integer", "multipleOf": 2**31}, str(3 * 2**31), "1024"),
         ({"type": "number", "minimum": 5e-324}, "0.001", "0"),
         ({"type": "number", "minimum": -5e-324, "maximum": 5e-324}, "0", "0.001"),
         ({"type": "string", "minLength": 2.0, "maxLength": 2**53 - 1}, '"ab"', '"a"'),
@@ -305,7 +312,7 @@ def test_floats_in_a_schema_mean_what_their_digits_say(language, schema, good, b
 
 
 @pytest.mark.parametrize(
-    ("step", "error"), [(1 / 3, "too many digits"), (5e-324, "too many"), (-1, "positive")]
+    ("step", "error"), [(1 / 3, "too many digits"), (5e-324, "too many"), (1e300, "at most")]
 )
 def test_a_step_that_cannot_be_enforced_is_refused_by_name(step, error):
     with pytest.raises(RequestError, match=f"multipleOf.*{error}"):

@@ -308,8 +308,8 @@ def test_a_regex_cannot_be_a_required_call(front):
 def test_a_repeated_grammar_is_validated_once(front, monkeypatch):
     validated, validate = [], LLMatcher.validate_grammar
     monkeypatch.setattr(LLMatcher, "validate_grammar", lambda text: validated.append(text) or validate(text))
-    assert {front("qwen").start({"regex": "once"}).request.grammar for _ in range(3)} == set(validated)
-    assert len(validated) == 1
+    (grammar,) = {front("qwen").start({"regex": "once"}).request.grammar for _ in range(3)}
+    assert validated == ["start: /once/", grammar]  # The first asks whether the regex needs converting.
 
 
 def test_llguidance_is_not_imported_before_it_is_needed():

@@ -67,7 +67,7 @@ class Automaton:
 
     def without_lookaround(self) -> Node:
         """Build the automaton, and then remove its states one by one until a single edge is left."""
-        classes = {node.text for node in _walk(self._root) if node.kind == "class"}
+        classes = {node.text for node in (tree.ANY, *_walk(self._root)) if node.kind == "class"}
         self._spend(sum(CLASS_STEPS // (10 if len(text) <= 2 else 1) for text in classes))
         self._alphabet = _alphabet(classes)
         past = tuple(frozenset([Thread((ANY_TEXT, *node.children))]) for node in self._behinds)
