@@ -71,6 +71,8 @@ def _split_rules(grammar: str) -> dict[str, list[Token]]:
         elif token.lastgroup != "space":
             if not rules:
                 raise _error("expected a rule's name and ::=", token)
+            if token[0] in _UNCLOSED:  # Reading on would search the rest of the text again for each opening.
+                raise _error(_UNCLOSED[token[0]], token)
             # A repeat of a repeat, such as a+?, nests as deeply as (a+)? does.
             brackets += token[0] == "(" or bool(token["repeat"] and body and body[-1]["repeat"])
             if brackets > MAX_BRACKETS:
@@ -167,7 +169,7 @@ def _convert_atom(token: Token, names: Mapping[str, str]) -> str:
         return pattern(tree.character_class("".join(spans), negated=bool(token["negated"])).text)
     if token[0] == ".":
         return "/./"
-    raise _error(_UNCLOSED.get(token[0], "unexpected character"), token)
+    raise _error("unexpected character", token)
 
 
 def _character(text: str, token: Token) -> str:

@@ -28,7 +28,8 @@ def pattern(regex: str, ascii_classes: str = "d") -> str:
 
 def intersection(regexes: Iterable[str]) -> str:
     """Return the body of a terminal that matches a text if all of `regexes` do."""
-    return f"({' & '.join(pattern(regex, '') for regex in regexes)})"
+    # Lark would read an empty regex, //, as a comment.
+    return f"({' & '.join(pattern(regex or '()', '') for regex in regexes)})"
 
 
 def either(choices: Iterable[str]) -> str:

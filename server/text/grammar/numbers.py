@@ -62,7 +62,7 @@ def rewrite_multiple(node: dict[str, Any]) -> list[dict[str, Any]]:
     if node.get("type") == "integer":
         step = Fraction(step.numerator)
     factors, complete = _factors_near_zero(node, step)
-    listed = {"enum": [float(factor * step) for factor in factors]}
+    listed = {"enum": [factor * step.numerator / step.denominator for factor in factors]}
     if not complete and step.numerator <= MAX_NUMERATOR:
         if double := _readable_double(step):
             return [{"multipleOf": double}]
@@ -89,8 +89,8 @@ def _factors_near_zero(node: dict[str, Any], step: Fraction) -> tuple[range, boo
 def _readable_double(step: Fraction) -> float | None:
     """Return a double that llguidance reads as exactly `step`, if there is one.
 
-    llguidance multiplies a double by ten until it is whole, which turns 0.07 into 7000000000000001. The double
-    next to it may fare better. llguidance then computes remainders in 32 bits.
+    llguidance multiplies a double by ten until it is whole, which turns 0.07 into 7000000000000001. The
+    double next to it may fare better. llguidance then computes remainders in 32 bits.
     """
     if not TINY < step < 2**32:
         return None

@@ -1,4 +1,4 @@
-"""GBNF, patterns and numbers, compared on llguidance's own matcher with matchers that share no code with it."""
+"""GBNF, patterns and numbers: what llguidance then accepts, against independent matchers."""
 
 import itertools
 import json
@@ -48,8 +48,8 @@ def dump(value):
     return json.dumps(value, ensure_ascii=False)
 
 
-# A random grammar is drawn as its GBNF text together with its recogniser. Given the text, a start position, and
-# the ends found so far for each rule and start, a recogniser returns the positions where a match can end.
+# A random grammar is drawn as its GBNF text together with its recogniser. Given the text, a start position,
+# and the ends found so far for each rule and start, a recogniser returns the positions where a match can end.
 ATOMS = {'"a"': "a", r'"\x61"': "a", r'"\u00e9"': "é", r'"\""': '"', r"[\x61\U000000e9]": "aé", "[^a]": 'é"'}
 ATOMS |= {'[ -"&&]': '"', "[]": "", "[^]": 'aé"', ".": 'aé"', r"[\]\-a/[]": "a"}
 REPEATS = {"*": (0, 9), "+": (1, 9), "?": (0, 1), "{2}": (2, 2), "{0}": (0, 0), "{ 1, 2 }": (1, 2)}
@@ -170,7 +170,7 @@ def draw_pattern(draw, depth):
 
 
 def test_random_patterns_match_what_pythons_re_does(language):
-    draw, samples = random.Random(0), texts("aB \n", 3) + ["b", "Ab", "aaaa", "aBaB"]
+    draw, samples = random.Random(0), [*texts("aB \n", 3), "b", "Ab", "aaaa", "aBaB"]
     for _ in range(80):
         pattern = draw_pattern(draw, 3)
         whole = language(regex=pattern)
@@ -253,6 +253,12 @@ def test_a_pattern_that_cannot_work_is_refused_by_its_construct(front, pattern, 
         front("qwen").start(
             tools=[Tool(name="f", parameters={"properties": {"a": string(pattern)}}, strict=True)]
         )
+
+
+def test_only_a_pattern_that_needs_converting_is_limited_in_length():
+    assert build(regex="a" * 9000)
+    with pytest.raises(RequestError, match="8,192 characters"):
+        build(regex=r"\b" * 4500)
 
 
 def test_a_pattern_that_cannot_work_is_ignored_where_it_is_optional_or_unused(language):

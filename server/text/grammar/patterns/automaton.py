@@ -165,7 +165,7 @@ class Automaton:
         self._outgoing[source][target] = self._incoming[target][source] = label
 
     def _size_of_removal(self, state: int) -> int:
-        """Estimate the text on the edges that would replace `state`. Taking small ones first keeps it short."""
+        """Estimate the text on the edges that would replace `state`, so that cheap states can go first."""
         before, after = self._incoming[state].values(), self._outgoing[state].values()
         self._spend((len(before) + len(after)) // 5)
         return len(after) * sum(len(each.text) for each in before) + len(before) * sum(

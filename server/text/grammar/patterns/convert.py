@@ -9,6 +9,7 @@ from radixserve.server.text.grammar.patterns.parser import Parser
 from radixserve.server.text.grammar.patterns.tree import ANY_TEXT, EMPTY, END, START, Node, choice, sequence
 from radixserve.server.text.grammar.probes import schema_compiles
 
+MAX_CHARACTERS = 8192  # in a pattern that llguidance does not take as it is
 MAX_REQUEST_STEPS = 4 * MAX_STEPS
 _PASSWORD_RULE = re.compile(r"(\(\?=[.^][^()]*\)){2}")
 
@@ -35,7 +36,7 @@ class Patterns:
         key = pattern, in_schema, split
         if key not in self._converted:
             if self._steps > MAX_REQUEST_STEPS:
-                raise ValueError("the request has too many patterns with look-around. Use fewer")
+                raise ValueError("the request has too many patterns that need converting. Use fewer")
             self._converted[key], steps = _convert(*key)
             self._steps += steps
         if isinstance(result := self._converted[key], str):
@@ -45,12 +46,16 @@ class Patterns:
 
 @functools.lru_cache(maxsize=256)
 def _convert(pattern: str, in_schema: bool, split: bool) -> tuple[list[str] | str, int]:
-    """Return the regexes or an error message, and the automata's steps.
+    """Return the regexes or an error message, and the steps that the work took.
 
     The error is returned so that it is cached too, since an agent sends the same tools on every turn.
     """
     budget = Budget()
     try:
+        if not is_native(pattern):
+            budget.spend(min(len(pattern), MAX_CHARACTERS))
+            if len(pattern) > MAX_CHARACTERS:
+                raise ValueError(f"it is not in Rust's syntax, and has over {MAX_CHARACTERS:,} characters")
         parts = _parts(pattern, in_schema, split)
         nodes = [
             Automaton(part, budget).without_lookaround() if part.looks_around else part for part in parts
