@@ -1,14 +1,13 @@
 """Adapts JSON schemas, as clients send them, to the form that llguidance compiles."""
 
 import json
-import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
 from radixserve.server.text.grammar import numbers
 from radixserve.server.text.grammar.lark import Lark
-from radixserve.server.text.grammar.patterns.convert import is_native
+from radixserve.server.text.grammar.patterns.convert import LOOKAROUND
 from radixserve.server.text.grammar.probes import schema_compiles
 
 MAX_SCHEMA_CHARACTERS = 2**18
@@ -30,7 +29,6 @@ _NESTED = ("items", "prefixItems", "additionalItems", "additionalProperties", "a
 _COMBINING = ("anyOf", "oneOf", "allOf", "$ref")
 _DROPPED = ("$schema", "$id", "id", "x-guidance", "title", "description", "default", "examples")
 _FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
-_LOOKAROUND = re.compile(r"\(\?<?[=!]|\\[1-9bB]")
 _ROOT = "#/$defs/root"
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 
@@ -104,7 +102,7 @@ class Schema:
     def _rewrite(self, lark: Lark, node: dict[str, Any]) -> None:
         """Replace the patterns and numbers of one node that llguidance does not take as they are."""
         parts = numbers.rewrite_multiple(node)
-        if isinstance(node.get("pattern"), str) and not is_native(node["pattern"]):
+        if isinstance(node.get("pattern"), str) and not lark.patterns.is_native(node["pattern"]):
             parts += self._pattern_schemas(lark, node)
             del node["pattern"]
         if parts and isinstance(node.setdefault("allOf", []), list):
@@ -112,7 +110,7 @@ class Schema:
         if isinstance(given := node.get("patternProperties"), dict):
             converted: dict[str, Any] = {}
             for key, value in given.items():
-                if not is_native(key):
+                if not lark.patterns.is_native(key):
                     key = f"^(?:{lark.patterns.convert(key, in_schema=True, split=False)[0]})$"
                 converted[key] = {"allOf": [converted[key], value]} if key in converted else value
             node["patternProperties"] = converted
@@ -130,7 +128,7 @@ class Schema:
 
     def _may_ignore(self, pattern: str) -> bool:
         """Whether a pattern that cannot be enforced is ignored, like a keyword that llguidance lacks."""
-        return not self._strict and bool(_LOOKAROUND.search(pattern))
+        return not self._strict and bool(LOOKAROUND.search(pattern))
 
     def _adapt(self, node: dict[str, Any], close: bool) -> None:
         """Rewrite one node in place. With `close`, an object admits only the properties that it names."""
@@ -145,7 +143,7 @@ class Schema:
             node["$ref"] = _ROOT + node["$ref"][1:]
         if node.get("format") not in _FORMATS:
             node.pop("format", None)
-        if _LOOKAROUND.search(str(node.get("pattern"))) and "format" in node:
+        if LOOKAROUND.search(str(node.get("pattern"))) and "format" in node:
             del node["pattern"]
         if node.get("propertyNames") == {"type": "string"}:
             del node["propertyNames"]

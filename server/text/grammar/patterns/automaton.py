@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-import regex
+import regex  # type: ignore[import-untyped]
 
 from radixserve.server.text.grammar.patterns import tree
 from radixserve.server.text.grammar.patterns.tree import ANY_TEXT, EMPTY, Node, choice, repeat, sequence
