@@ -41,7 +41,7 @@ class Patterns:
         """
         key = pattern, in_schema, split
         if key not in self._converted:
-            if self._steps > MAX_REQUEST_STEPS:
+            if self._steps > MAX_REQUEST_STEPS and not self.is_native(pattern):
                 raise ValueError("the request has too many patterns that need converting. Use fewer")
             self._converted[key], steps = _convert(*key, self.is_native(pattern))
             self._steps += steps
