@@ -1,9 +1,12 @@
 """The tier in --cache-dir. Servers share the folder without locks, since a file is named only once whole."""
 
 import contextlib
+import errno
 import logging
+import math
 import os
 import re
+import shutil
 import stat
 import tempfile
 import threading
@@ -22,6 +25,13 @@ ABANDONED_SECONDS = 60
 PAGE = 4096  # the least that a file takes
 # A scan of the folder frees this share of the capacity. The next scan comes when that room is used up.
 SCAN_SHARE = 1 / 16
+# A scan leaves this share of the volume free, up to FREE_BYTES. If other writers take half of that space, the
+# next scan comes early.
+FREE_SHARE, FREE_BYTES = 1 / 10, 2 * 10**9
+# Only a failed write shows a quota, or a lack of inodes. The tier then shrinks to QUOTA_SHARE of its size,
+# and after QUOTA_SECONDS it tries to grow again.
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
+QUOTA_SHARE, QUOTA_SECONDS = 7 / 8, 600
 
 
 class Disk:
@@ -32,13 +42,19 @@ class Disk:
     def __init__(self, folder: str, capacity: int, fingerprint: bytes) -> None:
         self.used, self.capacity = 0, capacity
         self._allowed = 0  # bytes to write before the next scan
+        self._quota, self._quota_until = 0.0, 0.0  # a size that is known to fit, and until when to keep to it
         self._lock = threading.Lock()
         with load_errors(f"Cannot use --cache-dir {folder}"):
             self._root = Path(folder).expanduser().absolute() / f"v{VERSION}"
             self._folder = self._root / fingerprint.hex()
-            self._make_folders()
-            tempfile.TemporaryFile(dir=self._folder).close()
-            self._make_room(0)
+            try:
+                self._make_folders()
+                tempfile.TemporaryFile(dir=self._folder).close()
+            except OSError as error:
+                if error.errno not in NO_ROOM:  # A full volume must not keep a server from starting.
+                    raise
+            if (room := self._make_room(0)) < capacity:
+                log.warning("The volume of --cache-dir has room for only %.3g GB of it.", room / 1e9)
 
     def has(self, name: bytes, size: int) -> bool:
         return os.access(self._path(name), os.F_OK, follow_symlinks=False)
@@ -63,21 +79,22 @@ class Disk:
         if size > self.capacity:
             raise BadEntry("is larger than --cache-dir-size")
         with self._lock:
-            if size > self._allowed:
-                self._make_room(size)
-            self._allowed, self.used = self._allowed - size, self.used + size
-        if not self._folder.is_dir():  # The folder is a cache, so anyone may have deleted it.
-            self._make_folders()
-        handle, temporary = tempfile.mkstemp(".tmp", f"{name.hex()}.", self._folder)
+            free, margin = self._volume()
+            scan = size > self._allowed or free - size < margin / 2
+            if scan and size > self._make_room(size):
+                raise BadEntry("does not fit on the volume of --cache-dir")
         try:
-            with os.fdopen(handle, "wb") as file:
-                file.writelines([header, payload])
-            Path(temporary).replace(self._path(name))
-        except OSError:
-            Path(temporary).unlink(missing_ok=True)
-            self.used -= size
-            raise
-        self.touch(name)
+            self._create(name, header, payload)
+        except OSError as error:
+            if error.errno not in NO_ROOM:
+                raise
+            with self._lock:
+                room = self._make_room(size, QUOTA_SHARE)
+            self._create(name, header, payload)
+            if room >= size:  # Otherwise the fault has passed, since the tier had next to nothing to remove.
+                self._quota, self._quota_until = room, time.monotonic() + QUOTA_SECONDS
+        with self._lock:
+            self._allowed, self.used = self._allowed - size, self.used + size
 
     def touch(self, name: bytes) -> bool:
         try:  # The file system's own clock is too coarse to order a prefix's blocks.
@@ -106,21 +123,51 @@ class Disk:
                 raise LoadError(f"{folder} belongs to another user. Give each user a --cache-dir.")
             folder.chmod(0o700)
 
-    def _make_room(self, size: int) -> None:
+    def _create(self, name: bytes, header: bytes, payload: memoryview) -> None:
+        if not self._folder.is_dir():  # The folder is a cache, so anyone may have deleted it.
+            self._make_folders()
+        handle, temporary = tempfile.mkstemp(".tmp", f"{name.hex()}.", self._folder)
+        try:
+            with os.fdopen(handle, "wb") as file:
+                file.writelines([header, payload])
+            Path(temporary).replace(self._path(name))
+        except OSError:
+            Path(temporary).unlink(missing_ok=True)
+            raise
+        self.touch(name)
+
+    def _volume(self) -> tuple[float, float]:
+        """The volume's free bytes, and how many of them to leave free."""
+        total, _, free = shutil.disk_usage(next(filter(Path.exists, self._folder.parents)))
+        # Some FUSE file systems do not know their size, and report zeros.
+        return (free, min(FREE_SHARE * total, FREE_BYTES)) if total else (math.inf, 0)
+
+    def _make_room(self, size: int, share: float | None = None) -> float:
+        """Scan the folder, and remove the oldest entries until the next writes fit. Returns the tier's room.
+
+        With `share`, the room is at most that share of what the folder holds now.
+        """
         models = (folder for folder in self._root.glob("*") if OURS.fullmatch(folder.name))
         files = sorted(file for folder in models for file in self._files(folder))
-        self._allowed = max(int(SCAN_SHARE * self.capacity), size)
         used, abandoned = sum(taken for _, taken, _ in files), time.time_ns() - ABANDONED_SECONDS * 10**9
+        free, margin = self._volume()
+        room = min(self.capacity, max(used + free - margin, 0))
+        if share:
+            room = min(room, share * used)
+        elif time.monotonic() < self._quota_until:
+            room = min(room, self._quota)
+        self._allowed = int(min(max(SCAN_SHARE * room, size), room))
         for modified, taken, path in files:
             if path.endswith(".tmp"):
                 if modified > abandoned:
                     continue
                 log.warning("Removing %s, which was left half-written.", path)
-            elif used + self._allowed <= self.capacity:
+            elif used + self._allowed <= room:
                 continue
             Path(path).unlink(missing_ok=True)
             used -= taken
         self.used = used
+        return room
 
     @staticmethod
     def _files(folder: Path) -> Iterator[tuple[int, int, str]]:
