@@ -33,6 +33,11 @@ class SlotAllocator:
         self._freed[self._freed_count : self._freed_count + len(slots)] = slots
         self._freed_count += len(slots)
 
+    def reset(self) -> None:
+        """Hand out slots from the first again, so that new ones lie on few pages. All must be free."""
+        assert self.available == self.capacity
+        self._freed_count = self._fresh = 0
+
     def check(self, in_use: Iterable[Slots]) -> None:
         """Assert that every slot is either free or in `in_use`, exactly once."""
         slots = np.concatenate([self._freed[: self._freed_count], *in_use])

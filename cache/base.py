@@ -84,7 +84,12 @@ class BasePrefixCache(SchedulerCache):
 
     def flush(self) -> bool:
         """Forget every prefix. False, with no change, while any request holds a lease."""
-        return not self._coordinator.leases
+        if self._coordinator.leases:
+            return False
+        for pool in self._coordinator.pools:
+            pool.allocator.reset()
+        self._coordinator.orders.issue("release", FULL_POOL)
+        return True
 
     def check_integrity(self) -> None:
         """Assert that every slot is free, cached or held by a request, exactly once."""

@@ -102,7 +102,7 @@ class RadixCache(BasePrefixCache):
         if self._tier:
             self._tier.clear()
         self._coordinator.full.trim_coldest(self._coordinator.full.evictable)
-        return True
+        return super().flush()
 
     # Pins
 

@@ -98,7 +98,9 @@ class Engine:
     def submit(self, step: Step) -> Pending:
         batch, sampled = step.batch, []
         for order in step.orders:
-            if self._transfers and order.action != "copy":
+            if order.action == "release":
+                self.pools.release()
+            elif self._transfers and order.action != "copy":
                 self._transfers.start(order)
             else:
                 self.pools.copy_states(order.source, order.target)

@@ -1,11 +1,14 @@
 """Sizes and allocates the KV caches and state caches that the prefix cache's slot numbers refer to."""
 
+import itertools
+
 import torch
 from torch import Tensor
 
 from radixserve.engine.options import EngineOptions
 from radixserve.errors import LoadError
 from radixserve.models.layers.context import BuildContext
+from radixserve.ops import host
 from radixserve.ops.batch import Ints
 from radixserve.pools import FULL_POOL, STATE_POOL, WINDOW_POOL
 
@@ -20,6 +23,10 @@ TYPICAL_TOKENS, TYPICAL_WINDOWS, TYPICAL_STATES = 4096, 2, 4
 MIN_WINDOW_RATIO = 0.25
 # There is at most one state for this many slots. Further states would find no cached prefix to belong to.
 SLOTS_PER_STATE = 16
+# Under a ulimit, this much address space is kept for later threads, grammars and the tiers' transfers.
+SPARE_ADDRESS_BYTES = 256 << 20
+# Each layer's KV cache is aligned to a huge page, which takes up to this much more address space.
+ALIGNMENT_BYTES = 2 << 20
 
 
 def pool_sizes(
@@ -29,7 +36,7 @@ def pool_sizes(
 
     Call this before loading the weights, so that a model that does not fit is refused at once.
     """
-    free, weights = ctx.ops.free_memory(), sum(layer.size for layer in ctx.loadable)
+    free, weights = ctx.ops.free_memory(), _weight_bytes(ctx)
     if ctx.ops.device.type == "cpu":
         free //= options.local_ranks
     fraction = options.mem_fraction_static
@@ -48,6 +55,39 @@ def pool_sizes(
             f"raise --mem-fraction-static{states}."
         )
     return _divide(room, ctx, options, prefill_tokens, options.max_total_tokens)
+
+
+def within_ulimit(
+    sizes: dict[str, int],
+    ctx: BuildContext,
+    options: EngineOptions,
+    activations: int,
+    prefill_tokens: int,
+    *,
+    loaded: bool,
+) -> dict[str, int]:
+    """Shrink the pools to what `ulimit -v` or `-d` leaves beside the weights, which may be `loaded` already."""
+    if ctx.ops.device.type != "cpu" or not (space := host.address_space()):
+        return sizes
+    # Activations and logits are float32. Their buffers are rounded up, and smaller ones are kept beside them.
+    step = 4 * 4 * (activations + ctx.ops.logit_rows * ctx.config.vocab)
+    spare = step + SPARE_ADDRESS_BYTES + len(ctx.attention) * ALIGNMENT_BYTES
+    weights = _weight_bytes(ctx)
+    free = space.free + loaded * weights
+    room = int((free - weights - spare) * (options.mem_fraction_static or 1 / 2))
+    if room >= sum(size * _widths(ctx)[pool] for pool, size in sizes.items()):
+        return sizes
+    if _divide(max(room, 0), ctx, options, prefill_tokens)[FULL_POOL] < min(MIN_SLOTS, sizes[FULL_POOL]):
+        raise LoadError(
+            f"The model does not fit: {space}, of which {free / 1e9:.2f} GB is left. Its weights take "
+            f"{weights / 1e9:.2f} GB, running it takes {spare / 1e9:.2f} GB, and its cache needs more. "
+            "Raise the limit, or use a smaller model or --dtype."
+        )
+    return _divide(room, ctx, options, prefill_tokens, sizes[FULL_POOL])
+
+
+def _weight_bytes(ctx: BuildContext) -> int:
+    return sum(layer.size for layer in ctx.loadable)
 
 
 def _widths(ctx: BuildContext) -> dict[str, int]:
@@ -120,6 +160,15 @@ class Pools:
         """Write back bytes that `read` gave."""
         if caches := self._caches[pool]:
             self._ops.write_slots(caches, slots, data)
+
+    def release(self) -> None:
+        """Give the memory of every slot and state back to the system, until they are written again.
+
+        Only a GPU can still be running an earlier step, and a GPU keeps its memory.
+        """
+        for cache in itertools.chain(*self._caches.values()):
+            if cache.is_cpu:
+                host.release_pages(cache.data_ptr(), cache.nbytes)
 
     def copy_states(self, sources: Ints, targets: Ints) -> None:
         for source, target in zip(sources.tolist(), targets.tolist(), strict=True):

@@ -1,5 +1,7 @@
 """The model runner: one rank's shard of the weights, its pools, and the forward pass."""
 
+import errno
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -10,7 +12,7 @@ from torch import Tensor
 
 from radixserve.engine.options import EngineOptions
 from radixserve.engine.peers import Peers, Task
-from radixserve.engine.pools import Pools, pool_sizes
+from radixserve.engine.pools import Pools, pool_sizes, within_ulimit
 from radixserve.errors import LoadError
 from radixserve.models.decoder import Decoder
 from radixserve.models.description import ModelConfig
@@ -25,18 +27,35 @@ from radixserve.ops.select import select_ops
 from radixserve.pools import FULL_POOL
 
 
+# How Python, PyTorch, safetensors and C++ say that the host has no room for a mapping or a thread's stack.
+HOST_MEMORY_ERRORS = (
+    os.strerror(errno.ENOMEM),
+    os.strerror(errno.EAGAIN),
+    "can't allocate memory",
+    "can't start new thread",
+)
+
+
 @contextmanager
 def memory_errors() -> Iterator[None]:
-    """Turn running out of device memory into a LoadError, as PyTorch, the driver or cuBLAS words it."""
+    """Turn running out of memory into a LoadError, however the library at hand words it."""
     try:
         yield
-    except RuntimeError as error:
-        if "out of memory" not in str(error) and "ALLOC_FAILED" not in str(error):
-            raise
-        raise LoadError(
-            "The device ran out of memory. Lower --mem-fraction-static, --chunked-prefill-size or "
-            f"--max-running-requests, or pass --disable-cuda-graph. {str(error).splitlines()[0]}"
-        ) from error
+    except Exception as error:
+        words = str(error)
+        if isinstance(error, RuntimeError) and ("out of memory" in words or "ALLOC_FAILED" in words):
+            raise LoadError(
+                "The device ran out of memory. Lower --mem-fraction-static, --chunked-prefill-size or "
+                f"--max-running-requests, or pass --disable-cuda-graph. {words.splitlines()[0]}"
+            ) from error
+        if isinstance(error, MemoryError) or any(each in words for each in HOST_MEMORY_ERRORS):
+            space = host.address_space()
+            cause = f": {space}, mapped weight files included. Raise the limit, or use" if space else ". Use"
+            raise LoadError(
+                f"The process ran out of memory or threads{cause} a smaller model, or lower "
+                "--mem-fraction-static or --threads."
+            ) from error
+        raise
 
 
 def _open_ops(options: EngineOptions, rank: int) -> Ops:
@@ -74,7 +93,9 @@ class Runner:
 
         self.prefill_tokens = task.prefill_tokens or ops.prefill_tokens
         tokens = self.prefill_tokens + task.sequences
-        sizes = pool_sizes(ctx, options, tokens * self._model.activations, self.prefill_tokens)
+        needs = ctx, options, tokens * self._model.activations, self.prefill_tokens
+        sizes = pool_sizes(*needs)
+        within_ulimit(sizes, *needs, loaded=False)  # This refuses a model that cannot fit, before a download.
         # This also waits for all ranks, so none loads weights before all have measured the free memory.
         if peers:
             sizes = peers.least(sizes)
@@ -84,9 +105,11 @@ class Runner:
         weights = DummyWeights(ops.device) if dummy else Safetensors(self.files)
         for layer in track(ctx.loadable, "Loading weights", console=Console(stderr=True), disable=rank > 0):
             layer.load(weights)
-        self.pools = Pools(ctx, sizes)
+        del weights  # The files that it has mapped count toward a ulimit.
+        sizes = within_ulimit(sizes, *needs, loaded=True)
         if peers:  # Wait for all ranks here, because a download may take longer than a collective's timeout.
-            peers.exchange({})
+            sizes = peers.least(sizes)
+        self.pools = Pools(ctx, sizes)
         self._forward = ops.compile(self._model.forward, min(tokens, sizes[FULL_POOL]), task.sequences)
 
     def forward(self, batch: Batch, sampled: Tensor | None = None) -> Tensor:  # [outputs, hidden]

@@ -1,9 +1,16 @@
-"""How many cores and how much memory this process may use, within its control groups' limits."""
+"""The cores and the memory that this process may use within its limits, and how it gives memory back."""
 
+import ctypes
 import math
+import mmap
 import os
+import resource
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
+
+# For each of ulimit's flags, the limit that it sets, and the line of /proc/self/status that counts toward it.
+ULIMITS = {"-v": (resource.RLIMIT_AS, "VmSize:"), "-d": (resource.RLIMIT_DATA, "VmData:")}
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
@@ -49,3 +56,38 @@ def free_memory(root: Path = Path("/")) -> int:
             used = sum(int(stat[stat.index(key) + 1]) for key in ("anon", "total_rss") if key in stat)
             free = min(free, int(limit[0]) - used)
     return free
+
+
+class AddressSpace(NamedTuple):
+    """What a ulimit leaves this process. Unlike free memory, it shrinks with pages that are never touched."""
+
+    free: int  # bytes
+    limit: int
+    flag: str
+
+    def __str__(self) -> str:
+        return f"`ulimit {self.flag}` allows each process {self.limit / 1e9:.2f} GB"
+
+
+def address_space() -> AddressSpace | None:
+    """The tighter of `ulimit -v` and `ulimit -d`, or None if neither is set."""
+    status, spaces = _words(Path("/proc/self/status")), []
+    for flag, (kind, line) in ULIMITS.items():
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            used = int(status[status.index(line) + 1]) * 1024
+            spaces.append(AddressSpace(max(limit - used, 0), limit, flag))
+    return min(spaces, default=None)
+
+
+def release_pages(address: int, size: int) -> None:
+    """Give the whole pages in this range back to the system. They stay mapped, and then read as zeros."""
+    skipped = -address % mmap.PAGESIZE
+    if (length := (size - skipped) // mmap.PAGESIZE * mmap.PAGESIZE) > 0:
+        # This fails for pages that the user has locked in memory, and those should stay.
+        start = ctypes.c_void_p(address + skipped)
+        ctypes.CDLL(None).madvise(start, ctypes.c_size_t(length), mmap.MADV_DONTNEED)
+
+
+def trim_heap() -> None:
+    """Give back the memory of freed objects, which glibc would keep for reuse."""
+    ctypes.CDLL(None).malloc_trim(0)

@@ -9,15 +9,16 @@ from radixserve.prefix import RadixKey
 # The tiers store keys and values in blocks of this many tokens. The stored format depends on it.
 BLOCK_TOKENS = 64
 
-Action = Literal["copy", "save", "load", "find", "touch", "clear"]
+Action = Literal["copy", "save", "load", "find", "touch", "clear", "release"]
 
 
 @dataclass(frozen=True, slots=True)
 class Order:
     """One task for the engine, which starts orders in turn, before it computes the step that they came with.
 
-    "copy" copies the states `source` to `target`. The other actions are for the tiers, concern the positions
-    of `key` from `start` on, and may take several steps:
+    "copy" copies the states `source` to `target`. "release" says that every slot and state of every pool is
+    free, so the engine may give their memory back. Neither has a result. The other actions are for the tiers,
+    concern the positions of `key` from `start` on, and may take several steps:
 
         save    stores the slots `source`, which are read at once
         load    fills the slots `target`

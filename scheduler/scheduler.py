@@ -65,7 +65,9 @@ class Scheduler:
             case Abort():
                 return [*self._requests.abort(command)]
             case Flush():
-                return [Flushed(command.id, not self._requests and self.cache.flush())]
+                if flushed := not self._requests and self.cache.flush():
+                    self.step()  # This takes the cache's orders to the engine, behind any step in flight.
+                return [Flushed(command.id, flushed)]
             case Explain():
                 self.inspector.explain(command)
             case Inspect():

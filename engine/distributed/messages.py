@@ -47,6 +47,7 @@ class RunStep(Struct, tag=True):
     batch: Batch  # Each of its slot tables holds only the slots that have changed.
     updates: dict[str, tuple[int, Ints]]  # by pool: the whole table's length, and where those slots belong
     copies: list[tuple[Ints, Ints]]  # the recurrent states to copy before the step: sources, and targets
+    release: bool  # whether to give the pools' memory back before the step
 
 
 Message = Hello | Refusal | Load | AllGather | RunStep
@@ -88,8 +89,10 @@ class StepCodec:
             known[changed] = slots = table.slots[changed]
             tables[pool] = replace(table, slots=slots)
             updates[pool] = len(known), changed
-        # Tiers do not work with tensor parallelism, so every order is one to copy states.
-        return RunStep(replace(batch, tables=tables), updates, [(o.source, o.target) for o in step.orders])
+        # Tiers do not work with tensor parallelism, so there are no other orders than these.
+        copies = [(order.source, order.target) for order in step.orders if order.action == "copy"]
+        release = any(order.action == "release" for order in step.orders)
+        return RunStep(replace(batch, tables=tables), updates, copies, release)
 
     def unpack(self, message: RunStep) -> Batch:
         for pool, (length, changed) in message.updates.items():

@@ -100,6 +100,8 @@ class Worker(Peers):
             batch = codec.unpack(message)
             for source, target in message.copies:
                 runner.pools.copy_states(source, target)
+            if message.release:
+                runner.pools.release()
             if len(batch.token_ids):
                 # Negative ids stand for tokens sampled in the last step, which rank 0 will broadcast.
                 unknown = batch.token_ids.min() < 0

@@ -57,8 +57,13 @@ def open_tiers(options: EngineOptions, fingerprint: bytes, pools: Pools, window:
     tiers: list[Storage] = []  # the fastest first
     if options.enable_hierarchical_cache:
         free, asked = host.free_memory(), (options.hicache_size or 0) * GB
+        reason = ""
+        if (space := host.address_space()) and space.free < free:
+            free, reason = space.free, f", since {space}"
         if asked > free:
-            raise LoadError(f"--hicache-size is {asked / GB:g} GB, but {free / GB:.1f} GB is free. Lower it.")
+            raise LoadError(
+                f"--hicache-size is {asked / GB:g} GB, but {free / GB:.1f} GB is free{reason}. Lower it."
+            )
         pool_bytes = sum(size * pools.widths[pool] for pool, size in pools.sizes.items())
         tiers.append(HostMemory(int(asked or min(HOST_RATIO * pool_bytes, HOST_SHARE * free))))
     if options.cache_dir:

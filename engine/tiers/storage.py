@@ -4,6 +4,8 @@ import threading
 from collections import OrderedDict
 from typing import Protocol
 
+from radixserve.ops import host
+
 
 class Storage(Protocol):
     """A tier stores entries by name. It may lose any of them, and may raise at any time.
@@ -71,3 +73,4 @@ class HostMemory:
         with self._lock:
             self._entries.clear()
             self.used = 0
+        host.trim_heap()
