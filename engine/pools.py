@@ -66,11 +66,11 @@ def within_ulimit(
     *,
     loaded: bool,
 ) -> dict[str, int]:
-    """Shrink the pools to what `ulimit -v` or `-d` leaves beside the weights, which may be `loaded` already."""
+    """Shrink the pools to what `ulimit -v` or `-d` leaves beside the weights, be they `loaded` or not."""
     if ctx.ops.device.type != "cpu" or not (space := host.address_space()):
         return sizes
     # Activations and logits are float32. Their buffers are rounded up, and smaller ones are kept beside them.
-    step = 4 * 4 * (activations + ctx.ops.logit_rows * ctx.config.vocab)
+    step = 4 * 4 * (activations + ctx.ops.logit_rows * ctx.model.vocab)
     spare = step + SPARE_ADDRESS_BYTES + len(ctx.attention) * ALIGNMENT_BYTES
     weights = _weight_bytes(ctx)
     free = space.free + loaded * weights

@@ -26,7 +26,6 @@ from radixserve.ops.formats import FLOAT, INT8
 from radixserve.ops.select import select_ops
 from radixserve.pools import FULL_POOL
 
-
 # How Python, PyTorch, safetensors and C++ say that the host has no room for a mapping or a thread's stack.
 HOST_MEMORY_ERRORS = (
     os.strerror(errno.ENOMEM),

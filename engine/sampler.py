@@ -39,9 +39,10 @@ class Sampled(NamedTuple):
     def scores(self, first_row: int) -> dict[int, TokenScore]:
         if self.logprobs is None:
             return {}
-        chosen, ids, values = (tensor.tolist() for tensor in self.logprobs)
+        chosen, ids, values = (tensor.numpy() for tensor in self.logprobs)
+        alternatives = np.stack([ids, values.view(np.int32)], axis=-1)  # [rows, top] of step.ALTERNATIVE
         return {
-            first_row + row: TokenScore(chosen[row], list(zip(ids[row], values[row], strict=True))[:top])
+            first_row + row: TokenScore(float(chosen[row]), alternatives[row, :top].tobytes())
             for row, top in enumerate(self.top_logprobs.tolist())
             if top != NO_LOGPROBS
         }

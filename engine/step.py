@@ -1,8 +1,11 @@
 """What the scheduler gives the engine for one step, and what it gets back. Neither has tensors."""
 
+import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, Self
+
+from msgspec import Struct
 
 from radixserve.engine.grammars import Grammars
 from radixserve.engine.logits_processor import LogitsProcessor
@@ -11,6 +14,7 @@ from radixserve.ops.batch import Batch
 from radixserve.orders import Order, OrderResult
 
 NOT_FINITE = -1  # in place of the token of a row whose logits are NaN or infinite
+ALTERNATIVE = struct.Struct("<if")  # a token and its log-probability, in `TokenScore.top`
 
 
 @dataclass(slots=True)
@@ -26,11 +30,11 @@ class Step:
     processors: dict[int, LogitsProcessor] = field(default_factory=dict)  # by output row
 
 
-class TokenScore(NamedTuple):
+class TokenScore(Struct, array_like=True, frozen=True, gc=False):
     """A token's log-probability, and the likeliest tokens at its position with theirs."""
 
     logprob: float
-    top: list[tuple[int, float]]
+    top: bytes  # one ALTERNATIVE after another, the likeliest first
 
 
 class TierUsage(NamedTuple):

@@ -3,6 +3,7 @@
 import os
 from collections import deque
 from collections.abc import Generator, Sequence
+from contextlib import closing
 from typing import Any, cast
 
 from radixserve.engine.distributed.leader import Leader
@@ -11,7 +12,7 @@ from radixserve.scheduler.messages import Abort, Flush, Flushed, Output, Reply
 from radixserve.scheduler.startup import start_scheduler
 from radixserve.server.options import TextOptions
 from radixserve.server.text.chat import Chat
-from radixserve.server.text.completion import Completion, join_parts
+from radixserve.server.text.completion import Completion, join_parts, unpack_logprobs
 from radixserve.server.text.conversation import Message
 from radixserve.server.text.generation import Generation
 from radixserve.server.text.intake import Intake, Prompt
@@ -49,21 +50,21 @@ class LLM:
 
     def generate(self, prompts: Prompts, params: SamplingParams | None = None) -> list[Completion]:
         """Continue one prompt or many, each text or token ids. The answers come in their order."""
-        return join_parts(self._run(self._intake.completions(prompts, params or SamplingParams(), False)))
+        return self._whole(self._intake.completions(prompts, params or SamplingParams(), False))
 
     def chat(self, messages: Conversations, params: SamplingParams | None = None) -> list[Completion]:
         """Answer one conversation or many."""
-        return join_parts(self._run(self._chats(messages, params, False)))
+        return self._whole(self._chats(messages, params, False))
 
     def stream(self, prompts: Prompts, params: SamplingParams | None = None) -> Generator[Completion]:
         """As `generate`, in parts as they are written. Closing it stops the work."""
-        return self._run(self._intake.completions(prompts, params or SamplingParams(), True))
+        return self._stream(self._intake.completions(prompts, params or SamplingParams(), True))
 
     def stream_chat(
         self, messages: Conversations, params: SamplingParams | None = None
     ) -> Generator[Completion]:
         """As `chat`, in parts as they are written. Closing it stops the work."""
-        return self._run(self._chats(messages, params, True))
+        return self._stream(self._chats(messages, params, True))
 
     def flush_cache(self) -> bool:
         """Forget every cached prefix. False, with no change, while a request is running."""
@@ -77,6 +78,13 @@ class LLM:
         return self._intake.chats(
             [Chat(messages=each) for each in conversations], params or SamplingParams(), stream
         )
+
+    def _whole(self, generations: list[Generation]) -> list[Completion]:
+        return list(map(unpack_logprobs, join_parts(self._run(generations))))
+
+    def _stream(self, generations: list[Generation]) -> Generator[Completion]:
+        with closing(self._run(generations)) as parts:
+            yield from map(unpack_logprobs, parts)
 
     def _run(self, generations: list[Generation]) -> Generator[Completion]:
         inbox: Inbox = deque()

@@ -19,6 +19,9 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+# Even a request that does not stream sends its log-probabilities on, to where they are packed and counted.
+MAX_UNSENT_SCORES = 256
+
 
 def failure(request_id: int, error: Exception) -> Output:
     """The last Output of a request for which our own code has raised an exception."""
@@ -138,7 +141,8 @@ class Request:
             return self.report("length")
         if length > self.num_expected_tokens:
             self.num_expected_tokens = length
-        return self.report(None) if self.spec.stream and self._unsent.tokens else None
+        due = self._unsent.tokens if self.spec.stream else len(self._unsent.scores) >= MAX_UNSENT_SCORES
+        return self.report(None) if due else None
 
     def report(self, finish: FinishReason | None) -> Output:
         """Everything that the front end has not been told yet."""

@@ -5,7 +5,8 @@
 3. The protocol's route (`openai`, `responses`, `anthropic` or `sglang`) turns the body into a prompt or a
    Chat, with SamplingParams, and creates a `transport.Writer` for the reply.
 4. `service.Service` tokenizes the request in a thread, and hands it to the scheduler.
-5. `transport.AnswerResponse` sends what the Writer makes of the output, whole or as server-sent events.
+5. `transport.AnswerResponse` sends what the Writer makes of the output, whole or as server-sent events. It
+   encodes them piece by piece with `encoding`, and holds a share of `logprob_budget` meanwhile.
 
 An exception before the reply has begun becomes a `refusal.Refusal`. `app` assembles the routes, with `tokens`
 for tokenizing and `insight` for observability.

@@ -1,12 +1,13 @@
 """The path from a translated request to its response, which every protocol shares."""
 
 import asyncio
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from fastapi import Response
 
 from radixserve.scheduler.messages import Ready
+from radixserve.server.api.logprob_budget import LogprobBudget, Reservation
 from radixserve.server.api.transport import AnswerResponse, Writer
 from radixserve.server.link import SchedulerLink
 from radixserve.server.options import ServerOptions
@@ -30,6 +31,7 @@ class Service:
     options: ServerOptions
     model_path: str
     sampling_defaults: dict[str, Any]  # from the model's generation_config.json
+    logprob_budget: LogprobBudget = field(default_factory=LogprobBudget)
 
     @property
     def model(self) -> str:
@@ -44,7 +46,10 @@ class Service:
         """Return a response that runs the generations as it is sent."""
         # A grammar that matches no text is found out only when the scheduler computes its first mask.
         constrained = any(generation.request.grammar for generation in generations)
-        return AnswerResponse(writer, self.link.generate(generations), may_be_refused=constrained)
+        reservation = Reservation(self.logprob_budget, generations, writer.keeps_logprobs)
+        return AnswerResponse(
+            writer, self.link.generate(generations), reservation, may_be_refused=constrained
+        )
 
     async def complete(self, prompt: Any, params: SamplingParams, writer: Writer) -> Response:
         # The link checks again later. Checking first saves tokenizing a request that would be refused.

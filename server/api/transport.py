@@ -5,7 +5,7 @@ import contextlib
 import logging
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Iterable
+from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Iterable, Iterator
 from typing import Any
 
 from fastapi import Response
@@ -15,6 +15,8 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from radixserve.errors import RequestError, RequestFailed
+from radixserve.server.api.encoding import in_chunks, json_pieces
+from radixserve.server.api.logprob_budget import Reservation
 from radixserve.server.link import Overloaded, SchedulerGone, with_scores
 from radixserve.server.text.completion import Completion, join_parts
 
@@ -24,6 +26,8 @@ Json = dict[str, Any]
 
 # The HTTP status of each exception that is expected. Any other is a bug, and gets 500.
 STATUSES = {RequestError: 400, ClientDisconnect: 400, Overloaded: 429, RequestFailed: 500, SchedulerGone: 503}
+# A reply that is not streamed joins its parts after this many new ones, as each part has much overhead.
+MAX_LOOSE_PARTS = 4096
 
 
 def json_response(content: Any, status: int = 200) -> Response:
@@ -69,22 +73,34 @@ def error_json(error: Exception) -> Json:
     return {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
-def encode_event(event: Json, named: bool) -> bytes:
+def event_pieces(event: Json, named: bool) -> Iterator[bytes]:
     """Encode a server-sent event. A named event takes its name from its "type" field."""
-    data = b"data: %b\n\n" % json.encode(event)
-    return b"event: %b\n%b" % (event["type"].encode(), data) if named else data
+    return json_pieces(event, b"event: %b\ndata: " % event["type"].encode() if named else b"data: ", b"\n\n")
+
+
+def encode_event(event: Json, named: bool) -> bytes:
+    return b"".join(event_pieces(event, named))
 
 
 class Writer(ABC):
-    """Formats the output of one HTTP request as a protocol's JSON. Each protocol has a subclass."""
+    """Formats the output of one HTTP request as a protocol's JSON. Each protocol has a subclass.
+
+    The JSON may have an iterator in place of a long list: see `encoding.json_pieces`.
+    """
 
     # With named events, each server-sent event is named after its "type" field. Without them, events have no
     # name, and the stream ends with [DONE].
     named_events = False
+    repeats_logprobs = False  # whether a stream's later events repeat the log-probabilities of earlier ones
 
     def __init__(self, stream: bool) -> None:
         self.stream = stream
         self.output_tokens = self.reasoning_tokens = 0
+
+    @property
+    def keeps_logprobs(self) -> bool:
+        """Whether an answer's log-probabilities stay in memory until the reply ends."""
+        return self.repeats_logprobs or not self.stream
 
     def count(self, part: Completion) -> None:
         """Add a part's tokens to the usage. A subclass calls this once for each part that it writes."""
@@ -109,7 +125,7 @@ class Writer(ABC):
 
 
 def _logprob_count(parts: list[Completion]) -> int:
-    return sum(len(part.logprobs) for part in parts if part.logprobs)
+    return sum(len(part.packed_logprobs) for part in parts if part.packed_logprobs)
 
 
 class AnswerResponse(Response):
@@ -119,53 +135,76 @@ class AnswerResponse(Response):
     headers until the first token, so that the error gets its proper HTTP status.
     """
 
-    def __init__(self, writer: Writer, parts: AsyncGenerator[list[Completion]], may_be_refused: bool) -> None:
+    def __init__(
+        self,
+        writer: Writer,
+        parts: AsyncGenerator[list[Completion]],
+        reservation: Reservation,
+        may_be_refused: bool,
+    ) -> None:
         super().__init__()
-        self._writer, self._parts, self._may_be_refused = writer, parts, may_be_refused
+        self._writer, self._parts = writer, parts
+        self._reservation, self._may_be_refused = reservation, may_be_refused
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await until_disconnect(receive, self._answer(scope, receive, send))
+        await until_disconnect(receive, self._answer(send))
 
-    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with contextlib.aclosing(self._parts):
-            await anext(self._parts)  # This submits the requests, and raises if the queue is full.
-            if not self._writer.stream:
-                parts = [part async for parts in self._parts for part in parts]
-                whole = await with_scores(_logprob_count(parts), self._whole, parts)
-                return await whole(scope, receive, send)
-            first = await anext(self._parts) if self._may_be_refused else []
-            headers = [
-                (b"content-type", b"text/event-stream; charset=utf-8"),
-                (b"cache-control", b"no-cache"),
-            ]
-            await send({"type": "http.response.start", "status": 200, "headers": headers})
-            async for body in self._events(first):
-                if body:
-                    await send({"type": "http.response.body", "body": body, "more_body": True})
-            await send(
-                {"type": "http.response.body", "body": b"data: [DONE]\n\n" * (not self._writer.named_events)}
-            )
+    async def _answer(self, send: Send) -> None:
+        with self._reservation:
+            async with contextlib.aclosing(self._parts):
+                await anext(self._parts)  # This submits the requests, and raises if the queue is full.
+                await (self._send_stream(send) if self._writer.stream else self._send_whole(send))
 
-    def _whole(self, parts: list[Completion]) -> Response:
-        return json_response(self._writer.whole(join_parts(parts)))
+    async def _send_whole(self, send: Send) -> None:
+        """Send one JSON body. Its length is stated only if it fits in one chunk."""
+        headers = [(b"content-type", b"application/json")]
+        async for body, more in in_chunks(json_pieces(await self._whole())):
+            if headers:
+                length = [] if more else [(b"content-length", b"%d" % len(body))]
+                await send({"type": "http.response.start", "status": 200, "headers": length + headers})
+                headers = []
+            await send({"type": "http.response.body", "body": body, "more_body": more})
 
-    def _encode_parts(self, parts: list[Completion]) -> bytes:
+    async def _whole(self) -> Any:
+        joined, loose = list[Completion](), list[Completion]()
+        async for parts in self._parts:
+            self._reservation.count(parts)
+            loose += parts
+            if len(loose) > MAX_LOOSE_PARTS:
+                joined, loose = joined + join_parts(loose), []
+        joined += loose
+        return await with_scores(_logprob_count(joined), lambda: self._writer.whole(join_parts(joined)))
+
+    async def _send_stream(self, send: Send) -> None:
+        first = await anext(self._parts) if self._may_be_refused else []
+        headers = [
+            (b"content-type", b"text/event-stream; charset=utf-8"),
+            (b"cache-control", b"no-cache"),
+        ]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        async for body in self._events(first):
+            if body:
+                await send({"type": "http.response.body", "body": body, "more_body": True})
+        done = b"" if self._writer.named_events else b"data: [DONE]\n\n"
+        await send({"type": "http.response.body", "body": done})
+
+    def _encode_parts(self, parts: list[Completion]) -> Iterator[bytes]:
+        self._reservation.count(parts)
         return self._encode(event for part in parts for event in self._writer.events(part))
 
-    def _encode(self, events: Iterable[Json]) -> bytes:
-        return b"".join(encode_event(event, self._writer.named_events) for event in events)
+    def _encode(self, events: Iterable[Json]) -> Iterator[bytes]:
+        return (piece for event in events for piece in event_pieces(event, self._writer.named_events))
 
     async def _events(self, first: list[Completion]) -> AsyncIterator[bytes]:
-        """Yield the stream's bytes.
-
-        Events that are ready together go out in one write, because a write costs more than making an event.
-        """
+        """Yield the stream's bytes. Events that are ready together go out in one write, up to a chunk."""
         try:
-            yield await with_scores(_logprob_count(first), self._encode_parts, first)
-            async for parts in self._parts:
-                yield await with_scores(_logprob_count(parts), self._encode_parts, parts)
-            yield self._encode(self._writer.closing())
+            parts: list[Completion] | None = first
+            while parts is not None:
+                async for body, _ in in_chunks(self._encode_parts(parts)):
+                    yield body
+                parts = await anext(self._parts, None)
+            yield b"".join(self._encode(self._writer.closing()))
         except Exception as error:
             if not isinstance(error, (HTTPException, *STATUSES)):
                 log.error("A request failed.", exc_info=error)
-            yield self._encode([self._writer.failure(error)])
+            yield encode_event(self._writer.failure(error), self._writer.named_events)

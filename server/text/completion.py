@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from radixserve.scheduler.messages import FinishReason
+from radixserve.server.text.logprobs import PackedLogprobs
 
 EventKind = Literal["reasoning", "text", "call", "arguments"]
 
@@ -68,14 +69,41 @@ class Completion:
     finish_reason: FinishReason | None = None
     # Only the HTTP protocols use the fields below. `events` is a chat's parsed text, and no event is empty.
     # `reasoning_tokens` is how many of `token_ids` are reasoning. `matched_stop` is the stop string or stop
-    # token that ended the answer.
+    # token that ended the answer. `packed_logprobs` stands in for `logprobs`: see `unpack_logprobs`.
     events: list[Event] = field(default_factory=list, repr=False, compare=False)
     reasoning_tokens: int = field(default=0, repr=False, compare=False)
     matched_stop: str | int | None = field(default=None, repr=False, compare=False)
+    packed_logprobs: PackedLogprobs | None = field(default=None, repr=False, compare=False)
+
+
+def unpack_logprobs(part: Completion) -> Completion:
+    """Return a part with its log-probabilities as objects in `logprobs`, for the callers of LLM."""
+    if (packed := part.packed_logprobs) is None:
+        return part
+
+    def entry(token_id: int, logprob: float | None, offset: int, *top: TokenLogprob) -> TokenLogprob:
+        utf8 = packed.token_bytes(token_id)
+        return TokenLogprob(token_id=token_id, utf8=utf8, logprob=logprob, offset=offset, top=top)
+
+    logprobs = []
+    for token in packed:
+        top = (entry(*other, token.offset) for other in token.alternatives())
+        logprobs.append(entry(token.token_id, token.logprob, token.offset, *top))
+    return replace(part, logprobs=logprobs, packed_logprobs=None)
+
+
+def _join_logprobs(parts: list[Completion]) -> PackedLogprobs | None:
+    """Join the log-probabilities of one answer's parts."""
+    joined = parts[0].packed_logprobs
+    for part in parts[1:]:
+        if joined is not None and part.packed_logprobs:
+            joined.extend(part.packed_logprobs)
+        part.packed_logprobs = None  # Otherwise they would all be in memory twice.
+    return joined
 
 
 def join_parts(parts: Iterable[Completion]) -> list[Completion]:
-    """Join the parts of a stream into whole answers, sorted by index."""
+    """Join the parts of a stream into whole answers, sorted by index. This uses the parts up."""
     by_index: dict[int, list[Completion]] = {}
     for part in parts:
         by_index.setdefault(part.index, []).append(part)
@@ -86,13 +114,11 @@ def join_parts(parts: Iterable[Completion]) -> list[Completion]:
             cached_tokens=own_parts[-1].cached_tokens,
             text="".join(part.text for part in own_parts),
             token_ids=[token for part in own_parts for token in part.token_ids],
-            logprobs=None
-            if own_parts[0].logprobs is None
-            else [lp for part in own_parts for lp in part.logprobs or ()],
             finish_reason=own_parts[-1].finish_reason,
             events=join_events(event for part in own_parts for event in part.events),
             reasoning_tokens=sum(part.reasoning_tokens for part in own_parts),
             matched_stop=own_parts[-1].matched_stop,
+            packed_logprobs=_join_logprobs(own_parts),
         )
         for index, own_parts in sorted(by_index.items())
     ]

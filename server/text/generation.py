@@ -1,13 +1,14 @@
 """Turns a request's generated tokens into text as they arrive."""
 
 import codecs
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from radixserve.engine.step import TokenScore
 from radixserve.errors import RequestError, RequestFailed
 from radixserve.scheduler.messages import Generate, Output
-from radixserve.server.text.completion import Completion, Event, TokenLogprob
+from radixserve.server.text.completion import Completion, Event
 from radixserve.server.text.formats.answer import AnswerParser
+from radixserve.server.text.logprobs import PackedLogprobs
 from radixserve.server.text.params import SamplingParams
 from radixserve.server.text.stops import EventStopScanner, StopScanner
 from radixserve.server.text.tokenizer import Tokenizer
@@ -35,6 +36,7 @@ class Generation:
         parser: AnswerParser | None = None,
     ) -> None:
         self.request = request
+        self.open_ended = params.max_tokens is None  # The request's max_tokens is then the context's rest.
         self._index, self._tokenizer, self._echo, self._chat = index, tokenizer, echo, chat
         self._utf8 = Utf8Decoder("replace")
         # The parser removes its markers, so a stop string that contains one is matched on the raw text. The
@@ -61,21 +63,22 @@ class Generation:
         part = Completion(
             index=self._index, prompt_tokens=len(request.prompt), cached_tokens=output.cached_tokens
         )
-        part.logprobs = None if request.top_logprobs is None else []
+        logprobs = None if request.top_logprobs is None else PackedLogprobs(self._tokenizer.token_bytes)
+        part.packed_logprobs = logprobs
         if self._echo is not None:
             part.text, self._echo = self._echo, None
             if parser:
                 part.events.append(Event("text", part.text))
-        if self._owes_prompt_logprobs:
+        if logprobs is not None and self._owes_prompt_logprobs:
             self._owes_prompt_logprobs = False
-            part.logprobs = list(self._prompt_logprobs(part.text, output.prompt_scores))
+            self._add_prompt(logprobs, part.text, output.prompt_scores)
 
         stopped = False
         for i, token in enumerate(output.tokens):
             part.token_ids.append(token)
             is_stop_token = token in request.stop_ids
-            if part.logprobs is not None and not (is_stop_token and self._chat):
-                part.logprobs.append(self._logprob(token, output.scores[i], self._offset))
+            if logprobs is not None and not (is_stop_token and self._chat):
+                logprobs.append(token, self._offset, output.scores[i].logprob, output.scores[i].top)
             if is_stop_token:
                 part.matched_stop = token
             piece = self._token_text(token) if not is_stop_token or self._params.no_stop_trim else ""
@@ -122,26 +125,15 @@ class Generation:
         spelling = self._tokenizer.token_bytes(token).decode()
         return any(spelling in stop for stop in self._stops.stops)
 
-    def _prompt_logprobs(self, text: str, scores: Sequence[TokenScore]) -> Iterator[TokenLogprob]:
-        """Yield an entry for each scored prompt token, with its offset in the echoed `text`."""
+    def _add_prompt(self, logprobs: PackedLogprobs, text: str, scores: Sequence[TokenScore]) -> None:
+        """Add an entry for each scored prompt token, with its offset in the echoed `text`."""
         utf8, offset = Utf8Decoder("replace"), 0
         # An abort may have cut the scores short, so the two lengths may differ.
         for token, score in zip(
             self.request.prompt[self.request.score_from :], [None, *scores], strict=False
         ):
-            yield self._logprob(token, score, offset)
+            logprobs.append(token, offset, score.logprob if score else None, score.top if score else b"")
             piece = utf8.decode(self._tokenizer.token_bytes(token))
             # A special token that the tokenizer added is not in the text.
             if token not in self._tokenizer.special_ids or text.startswith(piece, offset):
                 offset += len(piece)
-
-    def _logprob(self, token: int, score: TokenScore | None, offset: int) -> TokenLogprob:
-        def entry(token: int, logprob: float | None, *top: TokenLogprob) -> TokenLogprob:
-            utf8 = self._tokenizer.token_bytes(token)
-            return TokenLogprob(token_id=token, utf8=utf8, logprob=logprob, offset=offset, top=top)
-
-        return (
-            entry(token, score.logprob, *(entry(*pair) for pair in score.top))
-            if score
-            else entry(token, None)
-        )

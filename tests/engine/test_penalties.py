@@ -5,6 +5,7 @@ import torch
 import transformers
 from msgspec.structs import replace
 
+from radixserve.engine.step import ALTERNATIVE
 from radixserve.ops.base import Ops
 from radixserve.scheduler.messages import Generate
 from radixserve.scheduler.queue import Queue
@@ -53,7 +54,7 @@ def test_tokens_are_transformers_and_log_probabilities_the_models_own(tiny, kern
         for n, (logits, token, score) in enumerate(zip(rows, answer.tokens, answer.scores, strict=True)):
             assert token == processed(logits, request, answer.tokens[:n]).argmax()
             assert score.logprob == pytest.approx(logits.log_softmax(0)[token].item(), abs=1e-3)
-            assert score.top[0][0] == logits.argmax()
+            assert ALTERNATIVE.unpack_from(score.top)[0] == logits.argmax()
 
 
 @pytest.mark.parametrize("overlap", [False, True])

@@ -72,7 +72,7 @@ class CheckingEngine:
         outputs = list(zip(batch.outputs, step.sampling["target"].tolist(), strict=True))
         self.last = [next_token(prefixes[row]) if target == SAMPLE else target for row, target in outputs]
         scored = (step.sampling["top_logprobs"] != NO_LOGPROBS).nonzero()[0].tolist()
-        scores = {i: TokenScore(-len(prefixes[batch.outputs[i]]), []) for i in scored}
+        scores = {i: TokenScore(-len(prefixes[batch.outputs[i]]), b"") for i in scored}
         return StepResult.from_rows(step, self.last, scores)
 
     def check_windows(self, batch, prefixes, rows):

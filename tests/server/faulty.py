@@ -8,7 +8,7 @@ from pathlib import Path
 
 from radixserve.cache import RadixCache
 from radixserve.engine.sampling import NO_LOGPROBS
-from radixserve.engine.step import StepResult, TokenScore
+from radixserve.engine.step import ALTERNATIVE, StepResult, TokenScore
 from radixserve.errors import LoadError
 from radixserve.scheduler import process
 from radixserve.scheduler.messages import Ready
@@ -48,8 +48,8 @@ class Engine:
         time.sleep(1000 if HANG in orders else SLOW_SECONDS if SLOW in orders else self.step_seconds)
         tokens = list(map(letter, step.batch.positions[step.batch.outputs].tolist()))
         wanted = enumerate(step.sampling["top_logprobs"].tolist())
-        top = [(token, -1.0) for token in range(65, 85)]
-        scores = {row: TokenScore(-1.0, top[:n]) for row, n in wanted if n != NO_LOGPROBS}
+        top = [ALTERNATIVE.pack(token, -1.0) for token in range(65, 85)]
+        scores = {row: TokenScore(-1.0, b"".join(top[:n])) for row, n in wanted if n != NO_LOGPROBS}
         return StepResult.from_rows(step, tokens, scores)
 
     def collect(self, pending):

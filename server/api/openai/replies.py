@@ -2,10 +2,12 @@
 
 import time
 from abc import abstractmethod
+from collections.abc import Iterator
 
 from radixserve.server.api.openai.bodies import Body
 from radixserve.server.api.transport import Json, Writer, new_id
-from radixserve.server.text.completion import Completion, TokenLogprob
+from radixserve.server.text.completion import Completion
+from radixserve.server.text.logprobs import PackedLogprobs, ScoredToken
 
 
 class ChoicesWriter(Writer):
@@ -34,7 +36,7 @@ class ChoicesWriter(Writer):
         """Return the fields of a choice that hold the part's text."""
 
     @abstractmethod
-    def _logprobs(self, entries: list[TokenLogprob]) -> Json:
+    def _logprobs(self, entries: PackedLogprobs) -> Json:
         """Return a choice's `logprobs` object."""
 
     def whole(self, answers: list[Completion]) -> Json:
@@ -54,7 +56,7 @@ class ChoicesWriter(Writer):
         self.count(part)
         if part.index % self._n == 0:
             self._prompts[part.index] = part
-        logprobs = None if part.logprobs is None else self._logprobs(part.logprobs)
+        logprobs = None if part.packed_logprobs is None else self._logprobs(part.packed_logprobs)
         return {
             "index": part.index,
             "logprobs": logprobs,
@@ -81,16 +83,17 @@ class CompletionWriter(ChoicesWriter):
     def _content(self, part: Completion) -> Json:
         return {"text": part.text}
 
-    def _logprobs(self, entries: list[TokenLogprob]) -> Json:
-        return {
-            "tokens": [entry.token for entry in entries],
-            "token_logprobs": [entry.logprob for entry in entries],
+    def _logprobs(self, entries: PackedLogprobs) -> Json:
+        def top(entry: ScoredToken) -> Json:
             # As in OpenAI's replies, the alternatives include the sampled token.
-            "top_logprobs": [
-                None if e.logprob is None else {other.token: other.logprob for other in (*e.top, e)}
-                for e in entries
-            ],
-            "text_offset": [entry.offset for entry in entries],
+            pairs = *entry.alternatives(), (entry.token_id, entry.logprob)
+            return {entries.token(token_id): logprob for token_id, logprob in pairs}
+
+        return {
+            "tokens": (entries.token(entry.token_id) for entry in entries),
+            "token_logprobs": (entry.logprob for entry in entries),
+            "top_logprobs": (None if entry.logprob is None else top(entry) for entry in entries),
+            "text_offset": (entry.offset for entry in entries),
         }
 
 
@@ -109,7 +112,8 @@ class ChatWriter(ChoicesWriter):
         opening = Completion(
             index=part.index, prompt_tokens=part.prompt_tokens, cached_tokens=part.cached_tokens
         )
-        opening.logprobs = None if part.logprobs is None else []
+        if part.packed_logprobs is not None:
+            opening.packed_logprobs = PackedLogprobs(part.packed_logprobs.token_bytes)
         return super().events(opening) + super().events(part)
 
     def _content(self, part: Completion) -> Json:
@@ -138,14 +142,18 @@ class ChatWriter(ChoicesWriter):
         )
         return {"delta" if self.stream else "message": message, **called}
 
-    def _logprobs(self, entries: list[TokenLogprob]) -> Json:
-        return {"content": [logprob_json(entry) for entry in entries]}
+    def _logprobs(self, entries: PackedLogprobs) -> Json:
+        return {"content": logprobs_json(entries)}
 
 
-def logprob_json(entry: TokenLogprob) -> Json:
-    """Format a token's log-probability and its alternatives, for the chat and Responses APIs."""
+def logprobs_json(entries: PackedLogprobs) -> Iterator[Json]:
+    """Format log-probabilities with their alternatives as a lazy array, for the chat and Responses APIs."""
 
-    def plain(each: TokenLogprob) -> Json:
-        return {"token": each.token, "logprob": each.logprob, "bytes": list(each.utf8)}
+    def plain(token_id: int, logprob: float | None) -> Json:
+        utf8 = entries.token_bytes(token_id)
+        return {"token": utf8.decode(errors="backslashreplace"), "logprob": logprob, "bytes": list(utf8)}
 
-    return {**plain(entry), "top_logprobs": [plain(other) for other in entry.top]}
+    return (
+        plain(entry.token_id, entry.logprob) | {"top_logprobs": [plain(*top) for top in entry.alternatives()]}
+        for entry in entries
+    )

@@ -35,7 +35,8 @@ def add_routes(app: FastAPI, service: Service) -> None:
     async def responses(body: ResponseBody) -> Response:
         with _own_field_names():
             params = service.params(**body.params())
-            return await service.chat(body.chat(), params, ResponseWriter(body, params, service.model))
+            writer = ResponseWriter(body, params, service.model, service.intake.tokenizer.token_bytes)
+            return await service.chat(body.chat(), params, writer)
 
     @app.post("/v1/responses/input_tokens")
     async def input_tokens(body: ResponseBody) -> Response:

@@ -2,7 +2,9 @@
 
 from abc import ABC, abstractmethod
 
+from radixserve.server.api.openai.replies import logprobs_json
 from radixserve.server.api.transport import Json, new_id
+from radixserve.server.text.logprobs import PackedLogprobs
 
 
 class OutputItem(ABC):
@@ -105,15 +107,15 @@ class ReasoningItem(TextItem):
 class MessageItem(TextItem):
     type, id_prefix, part_type = "message", "msg_", "output_text"
 
-    def __init__(self, index: int) -> None:
+    def __init__(self, index: int, logprobs: PackedLogprobs) -> None:
         super().__init__(index)
-        self.logprobs: list[Json] = []
+        self.logprobs = logprobs
 
     def _part(self) -> Json:
         return {**super()._part(), "annotations": []}
 
     def _text_fields(self) -> Json:
-        return {"text": self.text, "logprobs": list(self.logprobs)}
+        return {"text": self.text, "logprobs": logprobs_json(self.logprobs)}
 
     def _fields(self) -> Json:
         return {**super()._fields(), "role": "assistant"}

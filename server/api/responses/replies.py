@@ -2,14 +2,16 @@
 
 import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
+from radixserve.server.api.openai.replies import logprobs_json
 from radixserve.server.api.responses.bodies import ResponseBody
 from radixserve.server.api.responses.items import full_name
 from radixserve.server.api.responses.logprobs import TextLogprobs
 from radixserve.server.api.responses.output import CallItem, MessageItem, OutputItem, ReasoningItem
 from radixserve.server.api.transport import Json, Writer, error_json, new_id
 from radixserve.server.text.completion import Completion, Event
+from radixserve.server.text.logprobs import PackedLogprobs
 from radixserve.server.text.params import SamplingParams
 
 # A response repeats these fields of its request.
@@ -29,9 +31,11 @@ ECHOED_FIELDS = {
 class ResponseWriter(Writer):
     """Writes one response. An unstreamed reply is taken from the stream's last event, so the two agree."""
 
-    named_events = True
+    named_events = repeats_logprobs = True
 
-    def __init__(self, body: ResponseBody, params: SamplingParams, model: str) -> None:
+    def __init__(
+        self, body: ResponseBody, params: SamplingParams, model: str, token_bytes: Callable[[int], bytes]
+    ) -> None:
         super().__init__(body.stream)
         self._response = {
             "id": new_id("resp_"),
@@ -56,7 +60,7 @@ class ResponseWriter(Writer):
         self._sequence = itertools.count()
         self._started = False
         self._items: list[OutputItem] = []
-        self._logprobs = TextLogprobs()
+        self._token_bytes, self._logprobs = token_bytes, TextLogprobs(token_bytes)
 
     def whole(self, answers: list[Completion]) -> Json:
         response: Json = self.events(answers[0])[-1]["response"]
@@ -98,8 +102,8 @@ class ResponseWriter(Writer):
         item = self._items[-1]
         if isinstance(item, MessageItem):
             logprobs = self._logprobs.take(event.text)
-            item.logprobs += logprobs
-            yield item.extend(event.text, logprobs=logprobs)
+            item.logprobs.extend(logprobs)
+            yield item.extend(event.text, logprobs=logprobs_json(logprobs))
         elif event.kind != "call":
             yield item.extend(event.text)
 
@@ -111,7 +115,11 @@ class ResponseWriter(Writer):
         if event.kind == "call":
             return CallItem(index, self._namespaced.get(event.text, {"name": event.text}))
         kind = MessageItem if event.kind == "text" else ReasoningItem
-        return None if self._items and isinstance(self._items[-1], kind) else kind(index)
+        if self._items and isinstance(self._items[-1], kind):
+            return None
+        if kind is MessageItem:
+            return MessageItem(index, PackedLogprobs(self._token_bytes))
+        return ReasoningItem(index)
 
     def _close(self, status: str) -> list[Json]:
         return self._items[-1].close(status) if self._items else []

@@ -3,10 +3,12 @@
 import time
 from collections import Counter
 from dataclasses import dataclass, field
+from itertools import islice
 
 from radixserve.server.api.sglang.bodies import AbortBody, GenerateBody, Row
 from radixserve.server.api.transport import Json, Writer, new_id
-from radixserve.server.text.completion import Completion, TokenLogprob
+from radixserve.server.text.completion import Completion
+from radixserve.server.text.logprobs import PackedLogprobs, ScoredToken
 
 
 @dataclass
@@ -18,12 +20,13 @@ class _Answer:
     row: Row
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
-    logprobs: list[object] = field(default_factory=list)
-    top_logprobs: list[object] = field(default_factory=list)
+    logprobs: PackedLogprobs | None = None
 
 
 class GenerateWriter(Writer):
     """Writes the answers to one /generate call. `requests` has the scheduler's id of each answer."""
+
+    repeats_logprobs = True
 
     def __init__(self, body: GenerateBody, rows: list[Row], requests: list[int]) -> None:
         super().__init__(body.stream)
@@ -62,22 +65,30 @@ class GenerateWriter(Writer):
             "completion_tokens": len(answer.token_ids),
             "cached_tokens": part.cached_tokens,
         }
-        if part.logprobs is not None:
-            meta |= self._logprobs(answer, part.logprobs)
+        if part.packed_logprobs is not None:
+            if answer.logprobs is None:
+                answer.logprobs = part.packed_logprobs
+            else:
+                answer.logprobs.extend(part.packed_logprobs)
+            meta |= self._logprobs(answer, answer.logprobs)
         if part.finish_reason:
             meta["e2e_latency"] = time.monotonic() - self._started
         return {"text": answer.text, "output_ids": answer.token_ids, "meta_info": meta}
 
-    def _logprobs(self, answer: _Answer, entries: list[TokenLogprob]) -> Json:
-        def plain(entry: TokenLogprob) -> object:
-            return entry.logprob, entry.token_id, entry.token if self._with_text else None
+    def _logprobs(self, answer: _Answer, entries: PackedLogprobs) -> Json:
+        def plain(token_id: int, logprob: float | None) -> object:
+            return logprob, token_id, entries.token(token_id) if self._with_text else None
 
-        answer.logprobs += map(plain, entries)
-        answer.top_logprobs += (list(map(plain, entry.top)) or None for entry in entries)
-        inputs, meta = len(answer.logprobs) - len(answer.token_ids), Json()
-        tops = [("top", answer.top_logprobs)] if answer.row.top_logprobs_num else []
-        for name, values in [("token", answer.logprobs), *tops]:
-            meta |= {f"input_{name}_logprobs": values[:inputs], f"output_{name}_logprobs": values[inputs:]}
+        def chosen(entry: ScoredToken) -> object:
+            return plain(entry.token_id, entry.logprob)
+
+        def top(entry: ScoredToken) -> object:
+            return [plain(*other) for other in entry.alternatives()] or None
+
+        inputs, meta = len(entries) - len(answer.token_ids), Json()
+        for name, write in [("token", chosen), *([("top", top)] if answer.row.top_logprobs_num else [])]:
+            meta[f"input_{name}_logprobs"] = map(write, islice(entries, inputs))
+            meta[f"output_{name}_logprobs"] = map(write, islice(entries, inputs, None))
         return meta
 
 

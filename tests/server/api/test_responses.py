@@ -9,7 +9,8 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
 from radixserve.server.api.responses.logprobs import TextLogprobs
-from radixserve.server.text.completion import Completion, TokenLogprob
+from radixserve.server.text.completion import Completion
+from radixserve.server.text.logprobs import PackedLogprobs
 from tests.server.api.agents import ARGUMENTS, COUNT, FIND, mistyped, was_the_prompt, without_ids
 
 EVENT = pydantic.TypeAdapter(ResponseStreamEvent)
@@ -90,11 +91,15 @@ def test_characters_split_over_tokens_stream_whole_with_their_true_bytes(agent):
 @pytest.mark.parametrize("first", ["Six", " Six"])
 def test_logprobs_leave_out_what_lies_around_the_text(between, first):
     tokens = ["Six", "</think>", *between, first, ".", "\n", "<tool_call>"]
-    entries = [TokenLogprob(token_id=0, utf8=token.encode(), logprob=0, offset=0) for token in tokens]
-    picker = TextLogprobs()
-    picker.add(Completion(index=0, prompt_tokens=1, cached_tokens=0, logprobs=entries, reasoning_tokens=2))
+    entries = PackedLogprobs(lambda token_id: tokens[token_id].encode())
+    for token_id in range(len(tokens)):
+        entries.append(token_id, 0, 0, b"")
+    picker = TextLogprobs(entries.token_bytes)
+    picker.add(
+        Completion(index=0, prompt_tokens=1, cached_tokens=0, packed_logprobs=entries, reasoning_tokens=2)
+    )
     picker.seek("Six.")
-    assert [entry["token"] for entry in picker.take("Six.")] == [first, "."]
+    assert [tokens[entry.token_id] for entry in picker.take("Six.")] == [first, "."]
 
 
 def test_messages_in_every_role_reach_the_prompt(agent):
