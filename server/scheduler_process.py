@@ -15,6 +15,7 @@ import zmq.asyncio
 from msgspec import json, msgpack
 
 from radixserve.errors import LoadError, load_errors
+from radixserve.ops import host
 from radixserve.scheduler import vitals
 from radixserve.scheduler.messages import Command, Failed, Quit, Ready, Reply
 from radixserve.scheduler.process import Launch, never_block
@@ -93,7 +94,9 @@ class SchedulerProcess:
         """Wait up to `timeout_ms` for the model to load. Returns None if it is still loading."""
         if not self._blocking_socket.poll(timeout_ms):
             if failure := self.failure():
-                raise LoadError(f"{failure} It was still loading the model.")
+                # Under a ulimit that is too low for PyTorch itself, the process dies as it imports that.
+                hint = f" {space}, which may be too little." if (space := host.address_space()) else ""
+                raise LoadError(f"{failure} It was still loading the model.{hint}")
             return None
         message: Ready | Failed = msgpack.Decoder(Ready | Failed).decode(self._blocking_socket.recv())
         self._socket_folder.cleanup()  # The connection stays open, and a SIGKILL leaves no file behind.

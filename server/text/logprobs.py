@@ -1,4 +1,4 @@
-"""Holds an answer's log-probabilities as packed bytes, which take a sixtieth of what objects would."""
+"""Holds an answer's log-probabilities as packed bytes, since objects would take over ten times as much."""
 
 import math
 import struct

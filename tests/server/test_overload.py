@@ -139,6 +139,7 @@ PAST_A_LIMIT = {
     "prompts": (lambda: text(prompt=["a"] * 3000), 400, "2,048"),
     "tokens": (lambda: text(prompt="a" * 10**4, n=1000), 400, "4,194,304"),
     "scores": (lambda: text(prompt="a" * 10**4, n=100, echo=True, logprobs=20), 400, "4,194,304"),
+    "logprobs": (lambda: text(n=128, max_tokens=10**5, logprobs=20), 400, "a request may hold"),
     "biases": (
         lambda: text(n=2048, logit_bias=dict.fromkeys(range(261), 1), stop_token_ids=[1] * 1024),
         400,

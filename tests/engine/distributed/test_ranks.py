@@ -16,7 +16,7 @@ from radixserve.ops import host
 from radixserve.scheduler.options import Options
 from tests.checkpoints import FAMILIES, random_model, save
 from tests.published import save_fp8, save_mxfp4
-from tests.servers import wait_for
+from tests.servers import megabytes, wait_for
 
 BASE = random.Random(0).choices(range(256), k=120)
 PROMPTS = [BASE, BASE[:70] + BASE[:25], BASE[:70] + BASE[5:9], [7]]
@@ -120,6 +120,16 @@ def test_ranks_on_one_machine_share_its_threads_and_memory(two, tiny, monkeypatc
     engine = two(tiny(), **options)._scheduler.engine
     assert engine.ops.name.endswith("on 2 threads")
     assert 19_000_000 < engine.pools.sizes["full"] * engine.pools.widths["full"] < 20_000_000
+
+
+def test_a_flush_gives_back_every_ranks_memory_and_answers_keep_their_bits(two, tiny):
+    llm = two(tiny("qwen3-next"), max_total_tokens=4000)
+    prompts = [random.Random(seed).choices(range(256), k=250) for seed in range(8)]
+    cold, (worker,) = bits(llm.generate(prompts, GREEDY)), workers(two)
+    before, cached = megabytes(worker), 2000 * llm._scheduler.engine.pools.widths["full"] / 1e6
+    assert llm.flush_cache()
+    wait_for(lambda: megabytes(worker) < before - cached / 2, seconds=20)
+    assert bits(llm.generate(prompts, GREEDY)) == cold
 
 
 def test_on_one_machine_every_socket_is_on_loopback(two, tiny):

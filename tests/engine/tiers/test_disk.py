@@ -126,7 +126,7 @@ def test_a_full_disk_costs_a_log_line_and_leaves_no_file(restart, tmp_path, capl
     with monkeypatch.context() as patch, Path("/dev/full").open("wb") as full:
         patch.setattr(os, "fdopen", lambda handle, mode: fdopen(os.dup2(full.fileno(), handle), mode))
         assert ask(llm) == (0, cold)
-    assert entries(tmp_path) == files
+    assert set(entries(tmp_path)) < set(files)  # Old entries gave way, though that did not help.
     assert sum(os.strerror(errno.ENOSPC) in line for line in caplog.messages) == 1
     ask(llm)
     assert ask(restart()) == (192, cold)
