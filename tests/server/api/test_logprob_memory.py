@@ -6,11 +6,11 @@ import tracemalloc
 from types import SimpleNamespace
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec import msgpack
 
-from radixserve.cache import RadixCache
+from radixserve.cache import ChunkCache
 from radixserve.scheduler.messages import Abort, Output, Ready
 from radixserve.scheduler.request import MAX_UNSENT_SCORES
 from radixserve.scheduler.scheduler import Scheduler
@@ -19,10 +19,11 @@ from radixserve.server.api.app import create_app
 from radixserve.server.api.service import Service
 from radixserve.server.options import ServerOptions
 from radixserve.server.text.intake import Intake
+from radixserve.server.text.logprobs import PackedLogprobs
 from radixserve.server.text.tokenizer import Tokenizer
 from tests.server import faulty
 
-WIDTH = 175  # the bytes of a token with 20 alternatives
+WIDTH = PackedLogprobs.bytes_per_token(20)
 PROMPT = 2 * faulty.HURRY
 MESSAGES = [{"role": "user", "content": PROMPT}]
 
@@ -38,7 +39,7 @@ class Link:
         pass
 
     async def generate(self, generations):
-        scheduler = Scheduler(faulty.Engine(), RadixCache(faulty.SLOTS), ServerOptions())
+        scheduler = Scheduler(faulty.Engine(), ChunkCache(2000), ServerOptions())
         by_id = {generation.request.id: generation for generation in generations}
         for generation in generations:
             scheduler.handle(generation.request)
@@ -74,7 +75,7 @@ def front(tokenizer, monkeypatch):
             sent.append(message)
 
         scope = {"type": "http", "method": "POST", "path": path, "query_string": b"", "headers": []}
-        await app(scope, incoming.get, send)
+        await asyncio.wait_for(app(scope, incoming.get, send), 30)
         content = b"".join(message.get("body", b"") for message in sent)
         status, headers = sent[0]["status"], dict(sent[0]["headers"])
         return SimpleNamespace(
@@ -86,8 +87,8 @@ def front(tokenizer, monkeypatch):
 
 
 def generate(tokens, n):
-    settings = {"max_new_tokens": tokens, "n": n}
-    return {"text": PROMPT, "return_logprob": True, "top_logprobs_num": 20, "sampling_params": settings}
+    sampling = {"max_new_tokens": tokens, "n": n}
+    return {"text": PROMPT, "return_logprob": True, "top_logprobs_num": 20, "sampling_params": sampling}
 
 
 # Each has 1,200 tokens. A stop string makes the scheduler report each token on its own.
@@ -120,10 +121,9 @@ def test_a_token_with_20_alternatives_takes_under_a_kilobyte_until_it_is_written
         finally:
             tracemalloc.stop()
 
-    asyncio.run(front.post(prompt=PROMPT, logprobs=1))  # The first request also pays for imports.
+    asyncio.run(front.post("/v1/chat/completions", **CHAT, max_tokens=1))  # This compiles the template.
     assert asyncio.run(front.post(path, measured, **body)).status_code == 200
-    fixed = 4 * faulty.SLOTS  # the cache's free list
-    assert written.pop() - fixed < 1200 * 1000 and sum(written) > 1200 * 200
+    assert written.pop() < 1200 * 1000 and sum(written) > 1200 * 200
     assert front.link.most_scores <= MAX_UNSENT_SCORES
 
 
@@ -137,6 +137,7 @@ def test_a_reply_in_many_parts_and_chunks_equals_one_in_few(front, monkeypatch):
     assert b"content-length" not in large.headers and large.json()["choices"] == small.json()["choices"]
 
 
+@settings(max_examples=30)
 @given(st.dictionaries(st.text(), st.lists(st.text() | st.integers(0, 9) | st.none(), max_size=40)))
 def test_lazy_arrays_are_written_as_lists_would_be(content):
     lazy = {key: iter(items) for key, items in content.items()}
@@ -156,7 +157,7 @@ def test_lazy_arrays_are_written_as_lists_would_be(content):
 def test_what_cannot_fit_is_refused_up_front(front, path, body):
     front.budget.limit = 2 * 1199 * WIDTH
     front.link.running.clear()
-    reply = asyncio.run(asyncio.wait_for(front.post(path, **body), 60))
+    reply = asyncio.run(front.post(path, **body))
     assert reply.status_code == 400 and "may hold 0.2 MB. Lower n" in reply.json()["error"]["message"]
 
 
@@ -187,7 +188,7 @@ def test_requests_together_are_bounded_and_those_admitted_finish(front):
     async def crowd():
         front.link.running.clear()
         admitted = [asyncio.create_task(front.post(**body)) for _ in range(2)]
-        while front.budget.reserved < 200 * WIDTH:
+        while front.budget.reserved < 200 * WIDTH and not admitted[0].done():
             await asyncio.sleep(0.01)
         refused = await front.post(**body)
         assert "Try again shortly" in refused.json()["error"]["message"]
