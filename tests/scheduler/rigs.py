@@ -46,6 +46,8 @@ class CheckingEngine:
 
     def submit(self, step):
         for order in step.orders:
+            if order.action == "release":
+                self.pools.clear()
             pool = self.pools[order.pool]
             pool |= {to: pool[at] for at, to in zip(order.source, order.target, strict=True)}
         batch, prefixes = step.batch, []

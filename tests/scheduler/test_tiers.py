@@ -32,6 +32,9 @@ class TieredRig(Rig):
     def submit(self, step):
         for order in step.orders:
             pool, first = self.engine.pools[order.pool], len(self.contents)
+            if order.action == "release":
+                self.engine.pools.clear()
+                continue
             if order.action == "copy":
                 pool |= {to: pool[at] for at, to in zip(order.source, order.target, strict=True)}
                 continue
