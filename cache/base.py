@@ -88,7 +88,6 @@ class BasePrefixCache(SchedulerCache):
             return False
         for pool in self._coordinator.pools:
             pool.allocator.reset()
-        self._coordinator.orders.issue("release", FULL_POOL)
         return True
 
     def check_integrity(self) -> None:

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from radixserve.pools import Slots
+import numpy as np
+
+from radixserve.pools import FULL_POOL, Slots
 from radixserve.prefix import RadixKey
 
 # The tiers store keys and values in blocks of this many tokens. The stored format depends on it.
@@ -16,7 +18,7 @@ Action = Literal["copy", "save", "load", "find", "touch", "clear", "release"]
 class Order:
     """One task for the engine, which starts orders in turn, before it computes the step that they came with.
 
-    "copy" copies the states `source` to `target`. "release" says that every slot and state of every pool is
+    "copy" copies the states `source` to `target`. "release" is the scheduler's: every slot and state is
     free, so the engine may give their memory back. Neither has a result. The other actions are for the tiers,
     concern the positions of `key` from `start` on, and may take several steps:
 
@@ -37,6 +39,9 @@ class Order:
     target: Slots
     key: RadixKey | None = None
     start: int = 0
+
+
+RELEASE = Order(0, "release", FULL_POOL, np.empty(0, np.int32), np.empty(0, np.int32))
 
 
 class OrderResult(NamedTuple):

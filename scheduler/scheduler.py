@@ -6,6 +6,7 @@ from typing import Any
 
 from radixserve.cache import BasePrefixCache
 from radixserve.engine.step import StepResult, StepRunner, TierUsage
+from radixserve.orders import RELEASE, Order
 from radixserve.scheduler.batching import Batcher
 from radixserve.scheduler.inspection import Inspector
 from radixserve.scheduler.late_tokens import LateTokens, Sample
@@ -70,7 +71,7 @@ class Scheduler:
                 return [*self._requests.abort(command)]
             case Flush():
                 if flushed := not self._requests and self.cache.flush():
-                    self.step()  # This takes the cache's orders to the engine, behind any step in flight.
+                    self.step(RELEASE)
                 return [Flushed(command.id, flushed)]
             case Explain():
                 self.inspector.explain(command)
@@ -79,11 +80,11 @@ class Scheduler:
                 return [self.inspector.snapshot(command, running, len(self._requests) - running)]
         return []
 
-    def step(self) -> list[Output]:
+    def step(self, *orders: Order) -> list[Output]:
         """Submit a step, and collect one: the same step, or with overlap the previous one."""
         outputs = self._requests.poll() + self._hand_out(self._late_tokens.take_ready())
         started = perf_counter()
-        to_collect = self._submit(self.planner.plan())
+        to_collect = self._submit(self.planner.plan(), [*self.cache.take_orders(), *orders])
         if self._overlap:
             to_collect, self._in_flight = self._in_flight, to_collect
         if to_collect:
@@ -96,9 +97,8 @@ class Scheduler:
             sleep(NAP_SECONDS)
         return outputs
 
-    def _submit(self, batch: list[ScheduledRequest]) -> Submitted | None:
+    def _submit(self, batch: list[ScheduledRequest], orders: list[Order]) -> Submitted | None:
         """A step with no tokens still carries orders to the engine, and brings back their results."""
-        orders = self.cache.take_orders()
         if not (batch or orders or self.cache.transferring):
             return None
         batch, step = self._batcher.build(batch, orders)

@@ -84,6 +84,12 @@ def test_a_match_is_the_longest_prefix_whose_window_is_whole(window, chunked):
         cache.check_integrity()
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_flush_without_tiers_leaves_the_caller_no_orders(kind):
+    insert(cache := KINDS[kind](80), list(range(20)))
+    assert cache.flush() and cache.take_orders() == []
+
+
 def test_each_kind_reports_its_own_pools():
     reports = []
     for kind in ("window", "recurrent"):
