@@ -16,7 +16,9 @@ if TYPE_CHECKING:
 
 KEPT = 128  # the most compiled grammars to keep
 COMPILERS = 2  # With two threads, one slow grammar does not hold up the others.
-SLOW_SECONDS = 0.01  # A mask that takes longer than this sends its request's next mask to another thread.
+# Masks that take longer than SLOW_SECONDS are slow. If those of one step take longer than STEP_SECONDS
+# together, their requests' next masks are computed on another thread.
+SLOW_SECONDS, STEP_SECONDS = 0.002, 0.01
 # The lexer's work on one mask. llguidance's default is a tenth of this, too little for a password pattern.
 LEXER_FUEL = 2_000_000
 
@@ -65,23 +67,23 @@ class Grammars:
         return future
 
     def masks(self, matchers: Sequence["LLMatcher"]) -> tuple[Ints, list[int]]:
-        """Each matcher's `mask` as a row, and the numbers of the rows that were slow."""
+        """Each matcher's `mask` as a row, and the numbers of the rows that should move to another thread."""
         if not (matchers and self._tokenizer):
             return np.empty((0, self._words), np.int32), []
-        masks, slow = np.empty((len(matchers), -(-self._tokenizer.vocab_size // 32)), np.int32), []
+        masks, slow = np.empty((len(matchers), -(-self._tokenizer.vocab_size // 32)), np.int32), {}
         address, size = masks.ctypes.data, masks.strides[0]
         if self._executor and not self._time_each:
             rows, started = [(matcher, row) for row, matcher in enumerate(matchers)], perf_counter()
             self._executor.unsafe_compute_mask_ptr(rows, address, size, len(rows))
-            self._time_each = perf_counter() - started > SLOW_SECONDS
+            self._time_each = perf_counter() - started > STEP_SECONDS
         else:
             self._time_each = False
             for row, matcher in enumerate(matchers):
                 started = thread_time()
                 matcher.unsafe_compute_mask_ptr(address + row * size, size)
-                if thread_time() - started > SLOW_SECONDS:
-                    slow.append(row)
-        return masks[:, : self._words], slow
+                if (seconds := thread_time() - started) > SLOW_SECONDS:
+                    slow[row] = seconds
+        return masks[:, : self._words], list(slow) if sum(slow.values()) > STEP_SECONDS else []
 
     def mask(self, matcher: "LLMatcher") -> Ints:  # [words]
         """One bit for each token that is allowed next. A complete or failed matcher allows only EOS."""

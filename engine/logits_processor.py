@@ -46,7 +46,7 @@ class LogitsProcessor:
 
 
 class GrammarProcessor(LogitsProcessor):
-    """Adds a grammar. After a slow mask, it computes masks on another thread, until one of them is quick."""
+    """Adds a grammar. If its masks are slow, it computes them on another thread, until one is quick."""
 
     def __init__(
         self,
@@ -59,7 +59,7 @@ class GrammarProcessor(LogitsProcessor):
         super().__init__(penalties)
         self.matcher, self._grammars, self._grammar, self._output = matcher, grammars, grammar, output
         self.next_mask: Ints | None = None  # [words], if the job has computed it
-        self.slow = False  # whether the latest mask was
+        self.slow = False  # whether the next mask belongs on the other thread
         self._private = False  # whether the matcher has a lexer of its own
 
     def _accept(self, token: int) -> None:

@@ -35,16 +35,18 @@ class Planner:
             prefill_tokens=prefill_tokens,
         )
         self._oldest_goes_first = False
+        self._stalled: set[Request] = set()  # the prompts that got no tokens, and have no turn coming
 
     def plan(self) -> list[ScheduledRequest]:
         self.steps += 1
         if self.queue:
-            self._admission.admit(self.steps)
+            self._admission.admit(self.steps, self._stalled)
         batch, others = self._schedule_decodes()
         prompts = [request for request in others if request.num_pending_tokens and not request.decoding]
         for request in others:
             if request.decoding:
                 self._schedule_tokens(request, 1, batch)
+        self._stalled = set(prompts[1:])
         if prompts:
             self._schedule_prompts(prompts, batch)
         return batch
@@ -104,6 +106,7 @@ class Planner:
             wanted = min(request.num_pending_tokens, budget)
             count = pace.take(wanted, request.num_scheduled_tokens) if pace else wanted
             if count and self._schedule_tokens(request, count, batch):
+                self._stalled.discard(request)
                 budget -= count
                 spent_on_oldest += count if request is oldest else 0
             if not budget or count < wanted:

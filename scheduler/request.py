@@ -63,6 +63,8 @@ class Request:
         self.unscored = range(
             spec.score_from, len(spec.prompt) - 1 if spec.score_prompt and not spec.output else 0
         )
+        # If it gave up its place for another request: the step, and how many requests were running.
+        self.made_way: tuple[int, int] | None = None
         self.retry: Literal["private lexer", "private prefix"] | None = None  # see Recovery
         self._unsent = Output(spec.id)
         self.start(spec)

@@ -23,7 +23,9 @@ class Shares:
     def ranked(self) -> list[Request]:
         """The queue's ranking, except that the salts and groups with the fewest places come first."""
         queue, order, lot = self._queue, self._queue.ranked(), self._lot
-        if len(queue.by_salt) == 1 and len(queue.by_group) in (1, len(queue)):
+        groups = queue.by_group.keys()
+        newcomers = len(groups) == len(queue) and groups.isdisjoint(map(attrgetter("group"), self._running))
+        if len(queue.by_salt) == 1 and (len(groups) == 1 or newcomers):  # Then all have the same claim.
             return order
         for owner in ("group", "salt"):
             places, turns = self._places(owner), {}

@@ -233,11 +233,11 @@ def test_a_slow_mask_holds_back_only_its_own_request(tiny, monkeypatch, overlap,
     slow, sharer = (ask(i, "start: e\ne: e e | /[a-z ]/", max_tokens=9, stop_ids=[]) for i in range(2))
     expected = run(scheduler, slow, sharer)
     monkeypatch.setattr(Grammars, "mask", lambda *given: go.wait(60) and mask(*given))
-    monkeypatch.setattr("radixserve.engine.grammars.SLOW_SECONDS", -1)
+    monkeypatch.setattr("radixserve.engine.grammars.thread_time", itertools.count().__next__)
     scheduler.handle(slow)
     while not (scheduler.planner.running and scheduler.planner.running[0].processor.job):
         assert not scheduler.step()
-    monkeypatch.setattr("radixserve.engine.grammars.SLOW_SECONDS", 60)
+    monkeypatch.setattr("radixserve.engine.grammars.thread_time", lambda: 0)
     scheduler.handle(sharer)
     outputs = []
     while not (outputs and outputs[-1].finish):
@@ -245,3 +245,13 @@ def test_a_slow_mask_holds_back_only_its_own_request(tiny, monkeypatch, overlap,
     assert [(output.id, *output.tokens) for output in outputs] == [(1, token) for token in expected[1].tokens]
     go.set()
     assert run(scheduler, *[Abort(0)] * abort) == ({} if abort else {0: expected[0]})
+
+
+@pytest.mark.parametrize(
+    ("seconds", "count", "moved"), [(0.001, 20, 0), (0.003, 3, 0), (0.003, 4, 4), (0.02, 1, 1)]
+)
+def test_masks_leave_the_step_when_the_slow_ones_add_up(tiny, monkeypatch, seconds, count, moved):
+    grammars = start(tiny()).engine.grammars
+    matchers = [grammars.new_matcher('start: "a"', []) for _ in range(count)]
+    monkeypatch.setattr("radixserve.engine.grammars.thread_time", itertools.count(0, seconds).__next__)
+    assert grammars.masks(matchers)[1] == list(range(moved))

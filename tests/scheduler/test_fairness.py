@@ -133,3 +133,46 @@ def test_short_prompts_pass_one_that_does_not_fit_for_a_bounded_time(monkeypatch
         run_for(rig, 5, Generate(i, text(i, 30), 10))
     assert 3 < rig.finished().index(1) < 8
     check_answers(rig, large)
+
+
+@pytest.mark.parametrize(("n", "most"), [(8, 8), (9, 8), (40, 40)])
+def test_each_of_several_chats_gets_a_place_beside_many_choices(n, most):
+    rig = Rig(max_running_requests=most)
+    run_for(rig, 3, *choices(n))
+    assert [steps_to_first_token(rig, Generate(CHAT + i, text(CHAT + i, 9), 12)) for i in range(3)] == [1] * 3
+
+
+@pytest.mark.parametrize(
+    "setup", [{"model": "recurrent", "other": 4}, {"disable_radix_cache": True, "max_running_requests": 4}]
+)
+def test_a_request_that_loses_its_work_does_not_lose_it_again_for_every_chat(setup):
+    rig, batch = Rig(**setup), [Generate(i, text(i, 300), 100, group=0) for i in range(4)]
+    run_for(rig, 8, *batch)
+    for i in range(10):
+        run_for(rig, 8, Generate(CHAT + i, text(CHAT + i, 10), 2))
+        assert rig.finished()[-1] == CHAT + i
+    check_answers(rig, *batch)
+    assert rig.engine.computed < 4 * 399 + 10 * 11 + 320
+
+
+def test_a_chat_passes_a_cached_turn_that_does_not_fit():
+    rig = Rig(1000, chunked_prefill_size=16)
+    rig.cached(text(0, 400))
+    run_for(rig, 1, Generate(1, text(1, 700), 1))
+    run_for(rig, 1, Generate(2, text(0, 400) + text(2, 10), 1))
+    assert rig.scheduler.planner.queue and steps_to_first_token(rig, Generate(CHAT, text(9, 10), 1)) <= 2
+
+
+def test_a_chat_does_not_wait_for_the_prefix_of_a_prompt_that_has_stalled():
+    rig = Rig(chunked_prefill_size=16)
+    run_for(rig, 1, Generate(0, text(0, 1600), 1))
+    run_for(rig, 1, Generate(1, text(1, 700), 1))
+    run_for(rig, 3, Generate(2, text(2, 300), 1))
+    assert steps_to_first_token(rig, Generate(CHAT, text(1, 40) + text(9, 5), 1)) <= 4
+
+
+def test_a_chat_preempts_no_more_requests_than_it_needs():
+    rig = Rig(900, chunked_prefill_size=64)
+    run_for(rig, 3, *(Generate(i, text(i, 650 if i == 6 else 20), 9, group=0) for i in range(7)))
+    run_for(rig, 1, Generate(CHAT, text(9, 150), 1))
+    assert [request.spec.id for request in rig.scheduler.planner.running] == [*range(6), CHAT]
