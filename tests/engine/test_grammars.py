@@ -2,13 +2,13 @@ import itertools
 import json
 import random
 import re
-import shutil
 import threading
 
 import llguidance
 import pytest
 from llguidance import LLMatcher
 from msgspec.structs import replace
+from transformers import AutoTokenizer
 
 from radixserve.engine.grammars import Grammars
 from radixserve.ops.base import Ops
@@ -183,13 +183,12 @@ def test_abort_while_compiling_leaves_nothing_and_spares_a_sharer(tiny, compiler
     assert run(scheduler, ask(5, 'start: "d"'))[5].tokens == [*b"d"]
 
 
-def test_nothing_is_built_before_the_first_grammar_and_a_bad_tokenizer_fails_only_those(tiny, tmp_path):
-    folder = shutil.copytree(tiny(), tmp_path / "model")
-    scheduler = start(folder)
-    (folder / "tokenizer.json").write_text("{}")
-    answers = run(scheduler, ask(0, 'start: "a"'), ask(1, None, max_tokens=2))
+def test_nothing_is_built_before_the_first_grammar_and_a_bad_tokenizer_fails_only_those(tiny, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(AutoTokenizer, "from_pretrained", None)
+        scheduler = start(tiny())
+        answers = run(scheduler, ask(0, 'start: "a"'), ask(1, None, max_tokens=2))
     assert answers[0].error and len(answers[1].tokens) == 2
-    shutil.copy(tiny() / "tokenizer.json", folder)
     assert run(scheduler, ask(0, 'start: "b"'))[0].tokens == [*b"b"]
 
 

@@ -73,7 +73,7 @@ def test_a_smaller_pool_shortens_or_fails_what_no_longer_fits():
     tracker.outgoing(1000)
     tracker.record(Output(0, tokens=[7, 8]))
     tracker.crashed()
-    assert tracker.outgoing(40) == [Generate(0, [1] * 10, 30, [7, 8])]
+    assert tracker.outgoing(40) == [Generate(0, [1] * 10, 30, [7, 8], group=0)]
     assert list(tracker.requests) == [0] and "too little memory" in str(queue._error)
 
 

@@ -64,7 +64,7 @@ def tokenizer(scripted):
 def front(tokenizer, monkeypatch):
     monkeypatch.setattr(faulty, "STEP_SECONDS", 0)
     ready = Ready(261, 2**17, 2**17, faulty.SLOTS, [])
-    service = Service(Link(), Intake(tokenizer, ready), ready, ServerOptions(), "model", {})
+    service = Service(Link(), Intake(tokenizer, ready), ready, ServerOptions(), "model", {}, "fp")
     app = create_app(service)
 
     async def post(path="/v1/completions", app=app, **body):
