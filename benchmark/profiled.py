@@ -53,11 +53,14 @@ def start(model: str, folder: Path, options: Options) -> tuple[Scheduler, Ready]
             result = function(*arguments)
             seconds[name] += time.perf_counter() - started
             running.remove(name)
-            if name == PYTHON:
-                ends.append(time.perf_counter())
             return result
 
         return call
+
+    def collect(pending: Any, plain: Callable[[Any], Any] = scheduler.engine.collect) -> Any:
+        result = plain(pending)
+        ends.append(time.perf_counter())
+        return result
 
     def handle(command: Command, plain: Callable[[Command], list[Reply]] = scheduler.handle) -> list[Reply]:
         if not isinstance(command, Flush):
@@ -76,6 +79,7 @@ def start(model: str, folder: Path, options: Options) -> tuple[Scheduler, Ready]
         if not name.startswith("_"):
             setattr(scheduler.cache, name, timed(CACHE, getattr(scheduler.cache, name)))
     scheduler.step, scheduler.handle = timed(PYTHON, scheduler.step), handle
+    scheduler.engine.collect = collect
     return scheduler, ready
 
 

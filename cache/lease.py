@@ -15,15 +15,11 @@ class Lease:
 
     def __init__(self, pools: Sequence[str]) -> None:
         self.length = 0  # the number of tokens that have slots
+        self.published = 0  # how many of those are in the tree, where other requests can share them
         self.start = 0  # where the first token's slot is in the cache's slot tables
         self._pools = pools
         self._table = np.empty((len(pools), 0), np.int32)  # a view of the slot tables, with room to grow
         self._state = np.empty(0, np.int32)
-
-    @property
-    def published(self) -> int:
-        """The number of its tokens that are in the tree, where other requests can share them."""
-        return 0
 
     @property
     def ready(self) -> bool:
@@ -49,17 +45,13 @@ class OpenLease(Lease):
         self.capacity = 0  # the columns that it has in the slot tables
         self.node = node  # the end of its locked prefix; the slots after that are the lease's own
         self.key = RadixKey(())  # the tokens that it published last
-        self.resumed = node.end  # the length of its cache hit
+        self.published = self.resumed = node.end  # the length of its cache hit
         self.started = False  # whether it has begun to compute
         self.last_resume_point = node.end
         self.window_start = 0  # the first position that has a slot in the window pool
         self.window_points: set[int] = set()  # its resume points that are not published yet
         self.checkpoints: dict[int, int] = {}  # the state that is saved at each unpublished resume point
         self.new_checkpoints: list[Node] = []  # where it has cached states that the tiers have not seen
-
-    @property
-    def published(self) -> int:
-        return self.node.end
 
     @property
     def state(self) -> Slots:

@@ -65,8 +65,8 @@ class Queue:
     def ranked(self) -> list[Request]:
         """The requests to try to admit, best first."""
         candidates = dict.fromkeys(self._waiting[:LOOKAHEAD])
-        if len(self._waiting) > LOOKAHEAD:  # One owner's flood must not hide the others' requests.
-            for lines in (self.by_group, self.by_salt):
+        for lines in (self.by_group, self.by_salt):  # One owner's flood must not hide the others' requests.
+            if len(self._waiting) > max(len(lines), LOOKAHEAD):
                 candidates |= dict.fromkeys(map(next, map(iter, islice(lines.values(), LOOKAHEAD))))
         for request in [*islice(self._hits, REFRESHED), *filterfalse(self._hits.__contains__, candidates)]:
             self._hits.pop(request, None)  # It moves to the end.

@@ -130,7 +130,7 @@ class Request:
             return self.refuse(
                 f"The grammar could not be followed ({processor.error.splitlines()[0]}). Simplify it."
             )
-        length = scheduled.end
+        length, unsent = scheduled.end, self._unsent
         for token in tokens:
             length += 1
             if length <= len(self.tokens):  # With overlap, the previous step may have appended this token.
@@ -138,9 +138,9 @@ class Request:
             if length > self.max_length:
                 return self.report("length")
             self.tokens.append(token)
-            self._unsent.tokens.append(token)
+            unsent.tokens.append(token)
             if scores:
-                self._unsent.scores.append(scores[length - 1 - scheduled.end])
+                unsent.scores.append(scores[length - 1 - scheduled.end])
             if token in self.spec.stop_ids:
                 return self.report("stop")
         if processor and processor.complete:
@@ -149,7 +149,7 @@ class Request:
             return self.report("length")
         if length > self.num_expected_tokens:
             self.num_expected_tokens = length
-        due = self._unsent.tokens if self.spec.stream else len(self._unsent.scores) >= MAX_UNSENT_SCORES
+        due = unsent.tokens if self.spec.stream else len(unsent.scores) >= MAX_UNSENT_SCORES
         return self.report(None) if due else None
 
     def report(self, finish: FinishReason | None) -> Output:

@@ -29,6 +29,7 @@ class FullPool(Pool):
     def publish(self, lease: OpenLease, start: int) -> None:
         previous = lease.node
         lease.node = self.insert(previous, lease.key, lease.slots()[start : len(lease.key.token_ids)])
+        lease.published = lease.node.end
         self.tree.lock(lease.node)
         self.tree.unlock(previous)
 
