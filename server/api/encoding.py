@@ -12,15 +12,21 @@ ITEMS_PER_PIECE = 16
 CHUNK_BYTES = 128 << 10  # Making a chunk takes a few milliseconds, for which other requests wait.
 
 
-def json_pieces(content: Any, before: bytes = b"", after: bytes = b"") -> Iterator[bytes]:
+def json_pieces(content: Any, before: bytes = b"", after: bytes = b"") -> Iterable[bytes]:
     """Encode `content`. An iterator in it is a lazy array, whose items are made only as they are written."""
     arrays: list[Iterator[Any]] = []
 
-    def leave_gap(items: Iterable[Any]) -> Raw:
+    # Python would evaluate unquoted annotations here for every event of a stream.
+    def leave_gap(items: "Iterable[Any]") -> Raw:
         arrays.append(iter(items))
         return Raw(GAP)
 
-    *texts, last = (before + json.encode(content, enc_hook=leave_gap) + after).split(GAP)
+    encoded = before + json.encode(content, enc_hook=leave_gap) + after
+    return _fill_gaps(encoded, arrays) if arrays else [encoded]
+
+
+def _fill_gaps(encoded: bytes, arrays: list[Iterator[Any]]) -> Iterator[bytes]:
+    *texts, last = encoded.split(GAP)
     for text, items in zip(texts, arrays, strict=True):
         yield text + b"["
         comma = b""
@@ -33,7 +39,8 @@ def json_pieces(content: Any, before: bytes = b"", after: bytes = b"") -> Iterat
 
 async def in_chunks(pieces: Iterable[bytes]) -> AsyncIterator[tuple[bytes, bool]]:
     """Join pieces into chunks, since a write costs more than a piece. Each comes with whether more follow."""
-    chunk, size = list[bytes](), 0
+    chunk: list[bytes] = []
+    size = 0
     for piece in pieces:
         if size >= CHUNK_BYTES:
             yield b"".join(chunk), True

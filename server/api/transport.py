@@ -73,7 +73,7 @@ def error_json(error: Exception) -> Json:
     return {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
-def event_pieces(event: Json, named: bool) -> Iterator[bytes]:
+def event_pieces(event: Json, named: bool) -> Iterable[bytes]:
     """Encode a server-sent event. A named event takes its name from its "type" field."""
     return json_pieces(event, b"event: %b\ndata: " % event["type"].encode() if named else b"data: ", b"\n\n")
 
@@ -200,8 +200,11 @@ class AnswerResponse(Response):
         try:
             parts: list[Completion] | None = first
             while parts is not None:
-                async for body, _ in in_chunks(self._encode_parts(parts)):
-                    yield body
+                if _logprob_count(parts) or self._writer.repeats_logprobs:
+                    async for body, _ in in_chunks(self._encode_parts(parts)):
+                        yield body
+                else:  # The events are small.
+                    yield b"".join(self._encode_parts(parts))
                 parts = await anext(self._parts, None)
             yield b"".join(self._encode(self._writer.closing()))
         except Exception as error:
