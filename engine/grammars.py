@@ -35,7 +35,7 @@ class Grammars:
     ) -> None:
         self._load_hf_tokenizer = load_tokenizer
         self._vocab, self._eos_ids, self._threads = vocab, eos_ids, threads
-        self._words = -(-vocab // 32)  # in a mask
+        self.mask_words = -(-vocab // 32)  # the int32 words in a mask, which has a bit for each token
         self._compilers = ThreadPoolExecutor(COMPILERS, "grammar")
         # Its threads yield to those of the model. On Linux, `nice` applies to the calling thread alone.
         self.background = ThreadPoolExecutor(COMPILERS, "slow-mask", os.nice, (10,))
@@ -69,7 +69,7 @@ class Grammars:
     def masks(self, matchers: Sequence["LLMatcher"]) -> tuple[Ints, list[int]]:
         """Each matcher's `mask` as a row, and the numbers of the rows that should move to another thread."""
         if not (matchers and self._tokenizer):
-            return np.empty((0, self._words), np.int32), []
+            return np.empty((0, self.mask_words), np.int32), []
         masks, slow = np.empty((len(matchers), -(-self._tokenizer.vocab_size // 32)), np.int32), {}
         address, size = masks.ctypes.data, masks.strides[0]
         if self._executor and not self._time_each:
@@ -83,11 +83,11 @@ class Grammars:
                 matcher.unsafe_compute_mask_ptr(address + row * size, size)
                 if (seconds := thread_time() - started) > SLOW_SECONDS:
                     slow[row] = seconds
-        return masks[:, : self._words], list(slow) if sum(slow.values()) > STEP_SECONDS else []
+        return masks[:, : self.mask_words], list(slow) if sum(slow.values()) > STEP_SECONDS else []
 
     def mask(self, matcher: "LLMatcher") -> Ints:  # [words]
         """One bit for each token that is allowed next. A complete or failed matcher allows only EOS."""
-        return np.frombuffer(matcher.compute_bitmask(), np.int32)[: self._words]
+        return np.frombuffer(matcher.compute_bitmask(), np.int32)[: self.mask_words]
 
     def new_matcher(self, grammar: str, output: list[int]) -> "LLMatcher":
         """Compile a matcher with a lexer of its own, and consume `output`. Any thread may call this."""

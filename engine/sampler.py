@@ -126,7 +126,7 @@ def _masks(processors: list[GrammarProcessor], grammars: Grammars) -> Ints:
         if len(processors) != 1:  # Try each request alone, so that only the one at fault fails.
             return np.concatenate([_masks([each], grammars) for each in processors])
         processors[0].fault = error
-        return np.full((1, grammars.masks([])[0].shape[1]), -1, np.int32)
+        return np.full((1, grammars.mask_words), -1, np.int32)
     for row in slow:
         due[row].slow = True
     for each in processors:

@@ -3,6 +3,8 @@
 Only the grammar can say whether the token ends the answer, or must not be used.
 """
 
+from collections.abc import Iterable, Iterator
+
 from radixserve.engine.logits_processor import LogitsProcessor
 from radixserve.engine.step import TokenScore
 from radixserve.scheduler.request import ScheduledRequest
@@ -13,6 +15,14 @@ Sample = tuple[ScheduledRequest, list[int], list[TokenScore] | None]  # what a s
 class LateTokens:
     def __init__(self) -> None:
         self._held: dict[LogitsProcessor, Sample] = {}
+
+    def on_time(self, samples: Iterable[Sample]) -> Iterator[Sample]:
+        """Yield the samples that can be handed out now, and hold the others for `take_ready`."""
+        for sample in samples:
+            if (processor := sample[0].request.processor) and processor.job:
+                self.hold(processor, sample)
+            else:
+                yield sample
 
     def hold(self, processor: LogitsProcessor, sample: Sample) -> None:
         self._held[processor] = sample

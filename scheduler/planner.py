@@ -35,7 +35,7 @@ class Planner:
             prefill_tokens=prefill_tokens,
         )
         self._oldest_goes_first = False
-        self._stalled: set[Request] = set()  # the prompts that got no tokens, and have no turn coming
+        self._stalled: set[Request] = set()  # the last step's prompts that got no tokens, except the oldest
 
     def plan(self) -> list[ScheduledRequest]:
         self.steps += 1

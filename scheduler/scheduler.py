@@ -113,7 +113,7 @@ class Scheduler:
             if scheduled.request.lease is scheduled.lease:
                 self.planner.mark_computed(scheduled)
         samples = zip(batch, result.tokens, map(result.scores.get, range(len(batch))), strict=True)
-        return outputs + self._hand_out(samples)
+        return outputs + self._hand_out(self._late_tokens.on_time(samples))
 
     def _hand_out(self, samples: Iterable[Sample]) -> list[Output]:
         """Give each request its tokens, and retire those that end."""
@@ -121,9 +121,6 @@ class Scheduler:
         for scheduled, tokens, scores in samples:
             request = scheduled.request
             if not request.lease and request not in self._requests:  # A preempted request is still open.
-                continue
-            if request.processor and request.processor.job:
-                self._late_tokens.hold(request.processor, (scheduled, tokens, scores))
                 continue
             output = request.advance(scheduled, tokens, scores)
             if output and not (output.error and self._recovery.retry_grammar(request, output)):

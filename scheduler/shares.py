@@ -1,6 +1,7 @@
 """Shares the places of the running batch among cache salts, and within a salt among API requests.
 
-The choices of one API request, such as those of n=256, are a *group* of the scheduler's requests.
+A *place* is one of the --max-running-requests. The choices of one API request, such as those of n=256, are a
+*group* of the scheduler's requests.
 """
 
 from collections import Counter
@@ -37,9 +38,9 @@ class Shares:
 
     def contested(self) -> bool:
         """Whether a waiting request might have a `victim`. This is much cheaper than asking for each."""
-        for owner, lines in (("group", self._queue.by_group), ("salt", self._queue.by_salt)):
+        for owner, waiting in (("group", self._queue.by_group), ("salt", self._queue.by_salt)):
             for key, places in self._places(owner).most_common(1):
-                if places > self._lot and len(lines) > (key in lines):
+                if places > self._lot and any(other != key for other in waiting):
                     return True
         return False
 

@@ -8,6 +8,8 @@ import functools
 import threading
 import time
 
+from radixserve.ops import host
+
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # mallopt's parameters, from malloc.h
 KEPT_BYTES = 512 << 10  # asyncio reads 256 KiB at a time, and such a buffer should not need an mmap.
 TRIM_SECONDS = 1
@@ -24,6 +26,6 @@ def keep_trimmed() -> None:
     def trim() -> None:
         while True:
             time.sleep(TRIM_SECONDS)
-            libc.malloc_trim(0)
+            host.trim_heap()
 
     threading.Thread(target=trim, name="trim", daemon=True).start()
